@@ -1,0 +1,112 @@
+package stats
+
+import (
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Counters holds the live figures of one store. Make one with [New].
+type Counters struct {
+	VRAM, RAM Memory
+
+	LayersLoaded Counter // groups brought to the top tier, on demand or ahead
+
+	BytesUploaded, BytesDownloaded Counter
+	UploadOps, DownloadOps         Counter
+	UploadTime                     Busy
+	UploadsUnmeasured              Counter // uploads missing from UploadTime
+
+	NVMeLoads                                           Counter
+	NVMeMappedBytes, NVMeDirectBytes, NVMeBufferedBytes Counter
+	NVMeTime                                            Busy
+	DirectFallbacks                                     Counter // files that refused direct I/O
+
+	PrefetchRequests    Counter // in groups, as are hits and late ones
+	PrefetchHits        Counter // complete when the consumer's stream reached the acquire
+	PrefetchLate        Counter // still moving at that point
+	PrefetchWastedBytes Counter // evicted unused
+
+	PoolHits, PoolMisses    Counter // device allocations served by the pool, and by the driver
+	ResidentBytesRequested  Counter // for weights
+	TransientBytesRequested Counter // for scratch
+	SyncPoints              Counter // times the host waited for the device
+
+	PinFailures        Counter // times host memory could not be pinned
+	FallbackDispatches Counter // work that took a slower path, such as a copy from unpinned memory
+	StallsUnmeasured   Counter // waits missing from the stall times
+
+	hits      [numTiers]Counter
+	stalls    [numTiers]stalls
+	overflows Counter
+
+	log     *slog.Logger
+	device  atomic.Pointer[string]
+	created time.Time
+
+	mu     sync.Mutex
+	base   Snapshot // the lifetime figures at the last Reset
+	models map[string]*Model
+}
+
+// New returns counters at zero, for the device "none". The first saturation of
+// each counter is reported to log, which may be nil.
+func New(log *slog.Logger) *Counters {
+	c := &Counters{log: orDiscard(log), created: time.Now(), models: map[string]*Model{}}
+	c.SetDevice("none")
+	c.VRAM.name, c.RAM.name = VRAM.String(), RAM.String()
+	c.UploadTime.unmeasured = &c.UploadsUnmeasured
+	for _, f := range table(c, new(Snapshot)) {
+		if counter := f.counter(); counter != nil && counter != &c.overflows {
+			counter.saturated = c.reporter(f.name)
+		}
+	}
+	return c
+}
+
+// reporter returns what the named counter calls when an addition does not fit.
+func (c *Counters) reporter(name string) func() {
+	var logged atomic.Bool
+	return func() {
+		c.overflows.Inc()
+		if logged.CompareAndSwap(false, true) {
+			c.log.Warn("counter saturated, and will rise no further", "counter", name, "device", *c.device.Load())
+		}
+	}
+}
+
+// SetDevice names the store's device, such as "cuda:0", "sim" or "none". Every
+// snapshot, log record and metric carries the name, so that simulated figures
+// are never taken for real ones.
+func (c *Counters) SetDevice(name string) {
+	name = printable(name)
+	c.device.Store(&name)
+}
+
+// Snapshot returns the figures since the last Reset, or else since New.
+func (c *Counters) Snapshot() Snapshot {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.lifetime().Sub(c.base)
+}
+
+// Reset starts a new window for snapshots: their counts and times start again
+// from zero, and peaks from what is in use. Prometheus counters go on rising.
+func (c *Counters) Reset() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.VRAM.resetPeak()
+	c.RAM.resetPeak()
+	c.base = c.lifetime()
+}
+
+// lifetime returns the figures since New.
+func (c *Counters) lifetime() Snapshot {
+	s := Snapshot{Device: *c.device.Load(), Elapsed: time.Since(c.created)}
+	for _, f := range table(c, &s) {
+		f.read()
+	}
+	s.NVMeBytes = total(s.NVMeMappedBytes, s.NVMeDirectBytes, s.NVMeBufferedBytes)
+	return s
+}

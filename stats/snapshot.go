@@ -1,0 +1,79 @@
+package stats
+
+import "time"
+
+// Snapshot is a store's figures over a window of time, as a plain, comparable
+// value. [Counters] says what each field means. Counts and times cover the
+// window; gauges, in bytes, are as they stood at its end.
+type Snapshot struct {
+	Device  string        `json:"device"`
+	Elapsed time.Duration `json:"-"` // the window's length; elapsed_secs in JSON
+
+	VRAMHits     uint64 `json:"vram_hits"`
+	RAMHits      uint64 `json:"ram_hits"`
+	NVMeHits     uint64 `json:"nvme_hits"`
+	LayersLoaded uint64 `json:"layers_loaded"`
+
+	BytesUploaded     uint64        `json:"bytes_uploaded"`
+	BytesDownloaded   uint64        `json:"bytes_downloaded"`
+	UploadOps         uint64        `json:"upload_ops"`
+	DownloadOps       uint64        `json:"download_ops"`
+	UploadTime        time.Duration `json:"vram_upload_time_ns"`
+	UploadsUnmeasured uint64        `json:"uploads_unmeasured"`
+
+	NVMeBytes         uint64        `json:"nvme_bytes"` // the sum of the next three
+	NVMeMappedBytes   uint64        `json:"nvme_mapped_bytes"`
+	NVMeDirectBytes   uint64        `json:"nvme_direct_bytes"`
+	NVMeBufferedBytes uint64        `json:"nvme_buffered_bytes"`
+	NVMeLoads         uint64        `json:"nvme_loads"`
+	NVMeTime          time.Duration `json:"nvme_load_time_ns"`
+	DirectFallbacks   uint64        `json:"direct_fallbacks"`
+
+	VRAMEvictions    uint64 `json:"vram_evictions"`
+	RAMEvictions     uint64 `json:"ram_evictions"`
+	VRAMBytesEvicted uint64 `json:"vram_bytes_evicted"`
+	RAMBytesEvicted  uint64 `json:"ram_bytes_evicted"`
+
+	PrefetchRequests    uint64 `json:"prefetch_requests"`
+	PrefetchHits        uint64 `json:"prefetch_hits"`
+	PrefetchLate        uint64 `json:"prefetch_late"`
+	PrefetchWastedBytes uint64 `json:"prefetch_wasted_bytes"`
+
+	VRAMStallTime    time.Duration `json:"vram_stall_time_ns"`
+	RAMStallTime     time.Duration `json:"ram_stall_time_ns"`
+	NVMeStallTime    time.Duration `json:"nvme_stall_time_ns"`
+	StallsUnmeasured uint64        `json:"stalls_unmeasured"`
+
+	VRAMBudget   int64 `json:"vram_budget_bytes"`
+	VRAMUsed     int64 `json:"vram_used_bytes"`
+	VRAMLeased   int64 `json:"vram_leased_bytes"`
+	VRAMPinned   int64 `json:"vram_pinned_bytes"`
+	VRAMReserved int64 `json:"vram_reserved_bytes"`
+	VRAMPeak     int64 `json:"vram_peak_bytes"`
+	RAMBudget    int64 `json:"ram_budget_bytes"`
+	RAMUsed      int64 `json:"ram_used_bytes"`
+	RAMLeased    int64 `json:"ram_leased_bytes"`
+	RAMPinned    int64 `json:"ram_pinned_bytes"`
+	RAMReserved  int64 `json:"ram_reserved_bytes"`
+	RAMPeak      int64 `json:"ram_peak_bytes"`
+
+	PoolHits                uint64 `json:"device_pool_hits"`
+	PoolMisses              uint64 `json:"device_pool_misses"`
+	ResidentBytesRequested  uint64 `json:"resident_bytes_requested"`
+	TransientBytesRequested uint64 `json:"transient_bytes_requested"`
+	SyncPoints              uint64 `json:"sync_points"`
+	PinFailures             uint64 `json:"pin_failures"`
+	FallbackDispatches      uint64 `json:"fallback_dispatches"`
+	CounterOverflows        uint64 `json:"counter_overflows"` // additions that a counter had no room for
+}
+
+// Sub returns what happened between earlier and s, two snapshots with no Reset
+// between them. Gauges and peaks are those of s, and no count goes under zero.
+func (s Snapshot) Sub(earlier Snapshot) Snapshot {
+	before := earlier.figures()
+	for i, f := range s.figures() {
+		f.subtract(before[i].cell)
+	}
+	s.Elapsed = since(s.Elapsed, earlier.Elapsed)
+	return s
+}

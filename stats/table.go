@@ -1,0 +1,112 @@
+package stats
+
+// table ties each live figure in c to its field in s, to its name in JSON and
+// logs, and to its series in Prometheus. Reading, subtracting, printing,
+// exporting and reporting saturation all walk it, so a new figure takes only its
+// two fields and a row here.
+func table(c *Counters, s *Snapshot) []figure {
+	var (
+		hits      = metric{"hits_total", "Groups acquired, by the slowest tier they waited for."}
+		nvmeBytes = metric{"nvme_read_bytes_total", "Bytes read from files, by method."}
+		evictions = metric{"evictions_total", "Blocks evicted."}
+		evicted   = metric{"evicted_bytes_total", "Bytes evicted."}
+		budget    = metric{"budget_bytes", "The tier's budget."}
+		used      = metric{"used_bytes", "Bytes charged to the budget."}
+		leased    = metric{"leased_bytes", "Bytes held by leases."}
+		pinned    = metric{"pinned_bytes", "Bytes exempt from eviction."}
+		reserved  = metric{"reserved_bytes", "Used bytes that hold no weights: pools and staging."}
+		peak      = metric{"peak_bytes", "The most bytes used since the last reset."}
+	)
+	return []figure{
+		{"vram_hits", count{&c.hits[VRAM], &s.VRAMHits}, hits.in(VRAM)},
+		{"ram_hits", count{&c.hits[RAM], &s.RAMHits}, hits.in(RAM)},
+		{"nvme_hits", count{&c.hits[NVMe], &s.NVMeHits}, hits.in(NVMe)},
+		{"layers_loaded", count{&c.LayersLoaded, &s.LayersLoaded},
+			only("layers_loaded_total", "Groups brought to the top tier, on demand or ahead.")},
+
+		{"bytes_uploaded", count{&c.BytesUploaded, &s.BytesUploaded},
+			only("uploaded_bytes_total", "Bytes copied to the device.")},
+		{"bytes_downloaded", count{&c.BytesDownloaded, &s.BytesDownloaded},
+			only("downloaded_bytes_total", "Bytes read back from the device.")},
+		{"upload_ops", count{&c.UploadOps, &s.UploadOps},
+			only("uploads_total", "Copies to the device.")},
+		{"download_ops", count{&c.DownloadOps, &s.DownloadOps},
+			only("downloads_total", "Copies from the device.")},
+		{"vram_upload_time_ns", timer{&c.UploadTime, &s.UploadTime},
+			only("upload_busy_seconds_total", "Time the link was busy with uploads, overlaps counted once.")},
+		{"uploads_unmeasured", count{&c.UploadsUnmeasured, &s.UploadsUnmeasured},
+			only("uploads_unmeasured_total", "Uploads that could not be timed.")},
+
+		{"nvme_bytes", sum{&s.NVMeBytes}, series{}},
+		{"nvme_mapped_bytes", count{&c.NVMeMappedBytes, &s.NVMeMappedBytes}, nvmeBytes.with("method", "mapped")},
+		{"nvme_direct_bytes", count{&c.NVMeDirectBytes, &s.NVMeDirectBytes}, nvmeBytes.with("method", "direct")},
+		{"nvme_buffered_bytes", count{&c.NVMeBufferedBytes, &s.NVMeBufferedBytes}, nvmeBytes.with("method", "buffered")},
+		{"nvme_loads", count{&c.NVMeLoads, &s.NVMeLoads},
+			only("nvme_loads_total", "Reads from files.")},
+		{"nvme_load_time_ns", timer{&c.NVMeTime, &s.NVMeTime},
+			only("nvme_busy_seconds_total", "Time spent reading files, overlaps counted once.")},
+		{"direct_fallbacks", count{&c.DirectFallbacks, &s.DirectFallbacks},
+			only("direct_fallbacks_total", "Files that refused direct I/O.")},
+
+		{"vram_evictions", count{&c.VRAM.Evictions, &s.VRAMEvictions}, evictions.in(VRAM)},
+		{"ram_evictions", count{&c.RAM.Evictions, &s.RAMEvictions}, evictions.in(RAM)},
+		{"vram_bytes_evicted", count{&c.VRAM.BytesEvicted, &s.VRAMBytesEvicted}, evicted.in(VRAM)},
+		{"ram_bytes_evicted", count{&c.RAM.BytesEvicted, &s.RAMBytesEvicted}, evicted.in(RAM)},
+
+		{"prefetch_requests", count{&c.PrefetchRequests, &s.PrefetchRequests},
+			only("prefetch_requests_total", "Groups fetched ahead of need.")},
+		{"prefetch_hits", count{&c.PrefetchHits, &s.PrefetchHits},
+			only("prefetch_hits_total", "Prefetched groups that were complete when needed.")},
+		{"prefetch_late", count{&c.PrefetchLate, &s.PrefetchLate},
+			only("prefetch_late_total", "Prefetched groups that were still moving when needed.")},
+		{"prefetch_wasted_bytes", count{&c.PrefetchWastedBytes, &s.PrefetchWastedBytes},
+			only("prefetch_wasted_bytes_total", "Prefetched bytes that were evicted unused.")},
+
+		// Prometheus has these three as the sums of a histogram.
+		{"vram_stall_time_ns", timer{&c.stalls[VRAM], &s.VRAMStallTime}, series{}},
+		{"ram_stall_time_ns", timer{&c.stalls[RAM], &s.RAMStallTime}, series{}},
+		{"nvme_stall_time_ns", timer{&c.stalls[NVMe], &s.NVMeStallTime}, series{}},
+		{"stalls_unmeasured", count{&c.StallsUnmeasured, &s.StallsUnmeasured},
+			only("stalls_unmeasured_total", "Waits that could not be timed.")},
+
+		{"vram_budget_bytes", level{c.VRAM.Budget, &s.VRAMBudget}, budget.in(VRAM)},
+		{"vram_used_bytes", level{c.VRAM.Used, &s.VRAMUsed}, used.in(VRAM)},
+		{"vram_leased_bytes", level{c.VRAM.Leased.Load, &s.VRAMLeased}, leased.in(VRAM)},
+		{"vram_pinned_bytes", level{c.VRAM.Pinned.Load, &s.VRAMPinned}, pinned.in(VRAM)},
+		{"vram_reserved_bytes", level{c.VRAM.Reserved.Load, &s.VRAMReserved}, reserved.in(VRAM)},
+		{"vram_peak_bytes", level{c.VRAM.Peak, &s.VRAMPeak}, peak.in(VRAM)},
+		{"ram_budget_bytes", level{c.RAM.Budget, &s.RAMBudget}, budget.in(RAM)},
+		{"ram_used_bytes", level{c.RAM.Used, &s.RAMUsed}, used.in(RAM)},
+		{"ram_leased_bytes", level{c.RAM.Leased.Load, &s.RAMLeased}, leased.in(RAM)},
+		{"ram_pinned_bytes", level{c.RAM.Pinned.Load, &s.RAMPinned}, pinned.in(RAM)},
+		{"ram_reserved_bytes", level{c.RAM.Reserved.Load, &s.RAMReserved}, reserved.in(RAM)},
+		{"ram_peak_bytes", level{c.RAM.Peak, &s.RAMPeak}, peak.in(RAM)},
+
+		{"device_pool_hits", count{&c.PoolHits, &s.PoolHits},
+			only("device_pool_hits_total", "Device allocations served by the pool.")},
+		{"device_pool_misses", count{&c.PoolMisses, &s.PoolMisses},
+			only("device_pool_misses_total", "Device allocations served by the driver.")},
+		{"resident_bytes_requested", count{&c.ResidentBytesRequested, &s.ResidentBytesRequested},
+			only("resident_requested_bytes_total", "Device memory requested for weights.")},
+		{"transient_bytes_requested", count{&c.TransientBytesRequested, &s.TransientBytesRequested},
+			only("transient_requested_bytes_total", "Device memory requested for scratch.")},
+		{"sync_points", count{&c.SyncPoints, &s.SyncPoints},
+			only("sync_points_total", "Times the host waited for the device.")},
+		{"pin_failures", count{&c.PinFailures, &s.PinFailures},
+			only("pin_failures_total", "Times host memory could not be pinned.")},
+		{"fallback_dispatches", count{&c.FallbackDispatches, &s.FallbackDispatches},
+			only("fallback_dispatches_total", "Work that took a slower path, such as a copy from unpinned memory.")},
+		{"counter_overflows", count{&c.overflows, &s.CounterOverflows},
+			only("saturations_total", "Additions that a counter had no room for.")},
+	}
+}
+
+// figures is the table for uses that read no live value.
+func (s *Snapshot) figures() []figure { return table(new(Counters), s) }
+
+// figure is one row of the table.
+type figure struct {
+	name string
+	cell
+	series series // zero if the figure is not exported by itself
+}
