@@ -1,0 +1,113 @@
+package checkpoint
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// layout is the files that make up one model.
+type layout struct {
+	dir      string
+	files    []string // relative to dir
+	index    *index   // or nil
+	stem     string   // what the files are called, if that names the model better than dir does
+	warnings []string
+}
+
+// resolve finds the model that path stands for, and checks that its files are there.
+func resolve(path string) (*layout, error) {
+	l, err := locate(path)
+	if err != nil {
+		return nil, err
+	}
+	missing, err := missingFiles(l.dir, l.files)
+	switch {
+	case err != nil:
+		return nil, err
+	case len(missing) > 0:
+		return nil, inFile(l.dir, refuse("finish the download, or copy the rest into the folder",
+			"missing %d of %d weight files: %s", len(missing), len(l.files), list(missing)))
+	case l.index != nil:
+		return l, l.index.checkLinks()
+	}
+	return l, nil
+}
+
+func locate(path string) (*layout, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	dir, name := path, ""
+	if !info.IsDir() {
+		dir, name = filepath.Split(path)
+	}
+	// Joining paths drops "link/..", which the kernel reads as the parent of the link's target.
+	if slices.Contains(strings.Split(dir, "/"), "..") {
+		if dir, err = realPath(dir); err != nil {
+			return nil, err
+		}
+	}
+	dir = filepath.Clean(dir)
+	if name != "" {
+		return locateFile(dir, name)
+	}
+	if isHubRepo(dir) {
+		if dir, err = hubSnapshot(dir); err != nil {
+			return nil, err
+		}
+	}
+	f, err := readFolder(dir)
+	if err != nil {
+		return nil, err
+	}
+	return f.choose()
+}
+
+// locateFile widens a file to the model it belongs to: an index to its shards,
+// and a shard to its siblings.
+func locateFile(dir, name string) (*layout, error) {
+	head, err := readHead(filepath.Join(dir, name))
+	if err != nil {
+		return nil, err
+	}
+	c := candidate{kind: singleFile, name: name, stem: stemOf(name)}
+	if s, ok := parseShard(name); looksLikeJSON(head) && !isWeightName(name) {
+		c.kind = indexFile
+	} else if ok && sniff(head) != "" {
+		f, err := readFolder(dir)
+		if err != nil {
+			return nil, err
+		}
+		c = f.owner(name, s)
+	}
+	l, err := c.layout(dir)
+	if err == nil && !genericStems[c.stem] {
+		l.stem = c.stem
+	}
+	return l, err
+}
+
+// genericStems are file names that say nothing of the model.
+var genericStems = map[string]bool{
+	"": true, "model": true, "pytorch_model": true, "diffusion_pytorch_model": true, "consolidated": true, "weights": true,
+}
+
+// name returns a short name for the model.
+func (l *layout) name() string {
+	if l.stem != "" {
+		return l.stem
+	}
+	dir, err := filepath.Abs(l.dir)
+	if err != nil || dir == "/" {
+		return "model"
+	}
+	if name, ok := hubName(dir); ok {
+		return name
+	}
+	return filepath.Base(dir)
+}
+
+func (l *layout) path(file int) string { return filepath.Join(l.dir, l.files[file]) }
