@@ -12,10 +12,10 @@ type candidate struct {
 	name   string  // of its only or first file
 	stem   string  // name without extensions and shard numbers
 	shards []shard // those found, if it is a series
+
+	index *index // once read, since choosing among candidates looks at it often
 }
 
-// candidateKind is ordered by preference among files of one stem. As in
-// transformers, a single file goes before an index, which saving leaves behind.
 type candidateKind int
 
 const (
@@ -38,7 +38,7 @@ var (
 	variantWords   = []string{"consolidated", ".fp16", ".bf16", ".fp32", ".non_ema"}
 )
 
-func (c candidate) rank() int {
+func (c *candidate) rank() int {
 	name := strings.ToLower(c.name)
 	switch {
 	case containsAny(name, companionWords):
@@ -54,17 +54,19 @@ func (c candidate) rank() int {
 }
 
 // layout lists the files that c needs, whether or not they are there.
-func (c candidate) layout(dir string) (l *layout, err error) {
+func (c *candidate) layout(dir string) (l *layout, err error) {
 	l = &layout{dir: dir, files: []string{c.name}}
 	switch c.kind {
 	case indexFile:
-		l.index, err = readIndex(l.path(0))
+		if c.index == nil {
+			c.index, err = readIndex(l.path(0))
+		}
 		if absent(err) {
 			return l, nil // a broken link, reported like any missing file
 		} else if err != nil {
 			return nil, err
 		}
-		l.files = l.index.shards
+		l.index, l.files = c.index, c.index.shards
 	case shardSeries:
 		if l.files, l.warnings, err = c.shards[0].names(c.shards); err != nil {
 			return nil, inFile(filepath.Join(dir, c.name), err)
@@ -74,7 +76,7 @@ func (c candidate) layout(dir string) (l *layout, err error) {
 }
 
 // complete reports whether all of c's files are there.
-func (c candidate) complete(dir string) bool {
+func (c *candidate) complete(dir string) bool {
 	l, err := c.layout(dir)
 	if err != nil {
 		return false
@@ -83,8 +85,30 @@ func (c candidate) complete(dir string) bool {
 	return err == nil && len(missing) == 0
 }
 
+// lists reports whether c is an index that names the file.
+func (c *candidate) lists(dir, name string) bool {
+	if c.kind != indexFile {
+		return false
+	}
+	l, err := c.layout(dir)
+	return err == nil && slices.Contains(l.files, name)
+}
+
+// orphaned reports whether c is an index none of whose shards is there.
+func (c *candidate) orphaned(dir string) bool {
+	if c.kind != indexFile {
+		return false
+	}
+	l, err := c.layout(dir)
+	if err != nil {
+		return false
+	}
+	missing, _ := missingFiles(dir, l.files) // an error comes again if c is chosen
+	return len(missing) == len(l.files)
+}
+
 // genuine reports whether c's first file holds what its name promises.
-func (c candidate) genuine(dir string) bool {
+func (c *candidate) genuine(dir string) bool {
 	head, err := readHead(filepath.Join(dir, c.name))
 	return err == nil && (sniff(head) != "" || c.kind == indexFile && looksLikeJSON(head))
 }

@@ -45,12 +45,12 @@ func readFolder(dir string) (*folder, error) {
 }
 
 // candidates sorts the indexes, and the files that isWeights accepts, into models.
-func (f *folder) candidates(isWeights func(name string) bool) []candidate {
-	var found []candidate
+func (f *folder) candidates(isWeights func(name string) bool) []*candidate {
+	var found []*candidate
 	position := make(map[series]int)
 	for _, name := range f.files {
 		if isIndexName(name) {
-			found = append(found, candidate{kind: indexFile, name: name, stem: stemOf(name)})
+			found = append(found, &candidate{kind: indexFile, name: name, stem: stemOf(name)})
 			continue
 		}
 		if !isWeights(name) {
@@ -58,13 +58,13 @@ func (f *folder) candidates(isWeights func(name string) bool) []candidate {
 		}
 		s, ok := parseShard(name)
 		if !ok {
-			found = append(found, candidate{kind: singleFile, name: name, stem: stemOf(name)})
+			found = append(found, &candidate{kind: singleFile, name: name, stem: stemOf(name)})
 			continue
 		}
 		i, ok := position[s.series]
 		if !ok {
 			i, position[s.series] = len(found), len(found)
-			found = append(found, candidate{kind: shardSeries, name: name, stem: stemOf(s.stem())})
+			found = append(found, &candidate{kind: shardSeries, name: name, stem: stemOf(s.stem())})
 		}
 		found[i].shards = append(found[i].shards, s)
 	}
@@ -72,14 +72,12 @@ func (f *folder) candidates(isWeights func(name string) bool) []candidate {
 }
 
 // owner returns the model that a shard belongs to: the index that lists it, or its series.
-func (f *folder) owner(name string, s shard) candidate {
-	own := candidate{kind: shardSeries, name: name, stem: stemOf(s.stem()), shards: []shard{s}}
+func (f *folder) owner(name string, s shard) *candidate {
+	own := &candidate{kind: shardSeries, name: name, stem: stemOf(s.stem()), shards: []shard{s}}
 	for _, c := range f.candidates(func(string) bool { return true }) {
 		switch {
-		case c.kind == indexFile:
-			if l, err := c.layout(f.dir); err == nil && slices.Contains(l.files, name) {
-				return c
-			}
+		case c.lists(f.dir, name):
+			return c
 		case c.kind == shardSeries && c.shards[0].series == s.series:
 			own = c
 		}
@@ -112,69 +110,48 @@ func (f *folder) choose() (*layout, error) {
 	for _, name := range l.files {
 		used[name] = true
 	}
-	if ignored := slices.DeleteFunc(all, func(c candidate) bool { return used[c.name] }); len(ignored) > 0 {
+	if ignored := slices.DeleteFunc(all, func(c *candidate) bool { return used[c.name] }); len(ignored) > 0 {
 		l.warnings = append(l.warnings, f.dir+": using "+best[0].name+" and ignoring "+list(namesOf(ignored)))
 	}
 	return l, nil
 }
 
 // narrow applies one preference after another. What is left over is a tie.
-func (f *folder) narrow(all []candidate) []candidate {
-	cs := prefer(all, func(c candidate) bool { return c.rank() != rankCompanion })
-	cs = prefer(cs, func(c candidate) bool { return !f.orphaned(c) })
+func (f *folder) narrow(all []*candidate) []*candidate {
+	cs := prefer(all, func(c *candidate) bool { return c.rank() != rankCompanion })
+	cs = prefer(cs, func(c *candidate) bool { return !c.orphaned(f.dir) })
 	lowest := rankCompanion
 	for _, c := range cs {
 		lowest = min(lowest, c.rank())
 	}
-	cs = prefer(cs, func(c candidate) bool { return c.rank() == lowest })
-	if slices.ContainsFunc(cs, func(c candidate) bool { return c.stem != cs[0].stem }) {
-		cs = prefer(cs, func(c candidate) bool { return c.kind == indexFile })
-		return prefer(cs, func(c candidate) bool { return c.genuine(f.dir) })
+	cs = prefer(cs, func(c *candidate) bool { return c.rank() == lowest })
+	if slices.ContainsFunc(cs, func(c *candidate) bool { return c.stem != cs[0].stem }) {
+		cs = prefer(cs, func(c *candidate) bool { return c.kind == indexFile })
+		return prefer(cs, func(c *candidate) bool { return c.genuine(f.dir) })
 	}
-	// All are saves of one model, of which some may be left from before.
-	cs = prefer(cs, func(c candidate) bool { return c.kind != singleFile || c.genuine(f.dir) })
-	cs = prefer(cs, func(c candidate) bool { return c.kind != singleFile || !f.indexed(c.name, cs) })
-	cs = prefer(cs, func(c candidate) bool { return c.kind == singleFile })
-	cs = prefer(cs, func(c candidate) bool { return c.kind == indexFile })
-	return prefer(cs, func(c candidate) bool { return c.complete(f.dir) })
+	// All are saves of one model, of which some may be left from before. As in
+	// transformers, a single file goes before an index, which saving leaves behind.
+	cs = prefer(cs, func(c *candidate) bool {
+		indexed := func(ix *candidate) bool { return ix.lists(f.dir, c.name) }
+		return c.kind != singleFile || c.genuine(f.dir) && !slices.ContainsFunc(all, indexed)
+	})
+	cs = prefer(cs, func(c *candidate) bool { return c.kind == singleFile })
+	cs = prefer(cs, func(c *candidate) bool { return c.kind == indexFile })
+	return prefer(cs, func(c *candidate) bool { return c.complete(f.dir) })
 }
 
 // prefer returns the candidates that are good, or all of them if none is.
-func prefer(cs []candidate, good func(candidate) bool) []candidate {
+func prefer(cs []*candidate, good func(*candidate) bool) []*candidate {
 	if len(cs) == 1 {
 		return cs
 	}
-	if kept := slices.DeleteFunc(slices.Clone(cs), func(c candidate) bool { return !good(c) }); len(kept) > 0 {
+	if kept := slices.DeleteFunc(slices.Clone(cs), func(c *candidate) bool { return !good(c) }); len(kept) > 0 {
 		return kept
 	}
 	return cs
 }
 
-// orphaned reports whether c is an index none of whose shards is there.
-func (f *folder) orphaned(c candidate) bool {
-	if c.kind != indexFile {
-		return false
-	}
-	l, err := c.layout(f.dir)
-	if err != nil {
-		return false
-	}
-	missing, _ := missingFiles(f.dir, l.files) // an error comes again if c is chosen
-	return len(missing) == len(l.files)
-}
-
-// indexed reports whether an index among cs lists the file.
-func (f *folder) indexed(name string, cs []candidate) bool {
-	return slices.ContainsFunc(cs, func(c candidate) bool {
-		if c.kind != indexFile {
-			return false
-		}
-		l, err := c.layout(f.dir)
-		return err == nil && slices.Contains(l.files, name)
-	})
-}
-
-func namesOf(cs []candidate) []string {
+func namesOf(cs []*candidate) []string {
 	names := make([]string, len(cs))
 	for i, c := range cs {
 		names[i] = c.name

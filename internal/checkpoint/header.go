@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"io"
+	"math/bits"
 	"slices"
 )
 
@@ -119,12 +121,19 @@ func (h *header) checkLength(start, size int64) error {
 	return nil
 }
 
+// repeatedName finds a name that two tensors share. Its table of positions is far
+// smaller than a map of names, and so stays in cache for large models.
 func repeatedName(tensors []Tensor) (string, bool) {
-	seen := make(map[string]struct{}, len(tensors))
+	seed, table := maphash.MakeSeed(), make([]uint32, 1<<bits.Len(uint(2*len(tensors))))
+	mask := uint64(len(table) - 1)
 	for i, t := range tensors {
-		if seen[t.Name] = struct{}{}; len(seen) == i {
-			return t.Name, true
+		slot := maphash.String(seed, t.Name) & mask
+		for ; table[slot] != 0; slot = (slot + 1) & mask {
+			if tensors[table[slot]-1].Name == t.Name {
+				return t.Name, true
+			}
 		}
+		table[slot] = uint32(i + 1)
 	}
 	return "", false
 }

@@ -49,7 +49,7 @@ func parseIndex(data []byte) (*index, error) {
 			return errors.New(`duplicate "weight_map"`)
 		}
 		const typicalEntry = 32
-		ix.shardOf = make(map[string]string, min(bytes.Count(data, []byte(":")), len(data)/typicalEntry))
+		ix.shardOf = make(map[string]string, min(bytes.Count(data, []byte(":")), len(data)/typicalEntry, maxTensors))
 		return ix.scanWeightMap(s)
 	})
 	if err == nil {

@@ -21,6 +21,7 @@ const (
 func moduleSections(tensors []Tensor, loose []int) (sections []section, rest []int) {
 	var prefixes []string
 	members := make(map[string][]int)
+	rest = make([]int, 0, len(loose))
 	for _, i := range loose {
 		module, r := cutModule(tensors[i].Name)
 		if r == roleUnknown {
@@ -65,7 +66,7 @@ func runs(tensors []Tensor, loose []int) (groups []Group) {
 	return groups
 }
 
-// runName names a run by its ends, or by their module if they share one.
+// runName names a run by its ends, or by its module if it is one bias and weight.
 func runName(first, last string) string {
 	if first == last {
 		return first
@@ -76,9 +77,11 @@ func runName(first, last string) string {
 	return first + ".." + last
 }
 
+// wholeTensors sorts tensors into file order, and makes a group of them.
 func wholeTensors(name string, tensors []int) Group {
+	slices.Sort(tensors)
 	members := make([]Member, len(tensors))
-	for i, t := range slices.Sorted(slices.Values(tensors)) {
+	for i, t := range tensors {
 		members[i].Tensor = t
 	}
 	return Group{Name: name, Members: members}

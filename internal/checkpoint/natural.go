@@ -8,7 +8,15 @@ import (
 // compareNatural orders strings with their runs of digits read as numbers, so
 // that "a2" comes before "a10". Only equal strings compare equal.
 func compareNatural(a, b string) int {
-	for x, y := a, b; ; {
+	// Names share long prefixes: start at the number or byte where they part.
+	same := 0
+	for same < len(a) && same < len(b) && a[same] == b[same] {
+		same++
+	}
+	for same > 0 && isDigit(a[same-1]) {
+		same--
+	}
+	for x, y := a[same:], b[same:]; ; {
 		switch {
 		case x == "" || y == "":
 			return cmp.Or(cmp.Compare(len(x), len(y)), strings.Compare(a, b))

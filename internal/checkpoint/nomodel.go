@@ -14,7 +14,8 @@ var (
 
 // holdsWeights tells by content whether a file of any name is weights.
 func (f *folder) holdsWeights(name string) bool {
-	return !hasExt(name, unfinishedExts) && candidate{name: name}.genuine(f.dir)
+	head, err := readHead(filepath.Join(f.dir, name))
+	return err == nil && sniff(head) != "" && !hasExt(name, unfinishedExts)
 }
 
 // noModel says what a folder holds in place of a model.

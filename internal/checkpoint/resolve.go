@@ -73,7 +73,7 @@ func locateFile(dir, name string) (*layout, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := candidate{kind: singleFile, name: name, stem: stemOf(name)}
+	c := &candidate{kind: singleFile, name: name, stem: stemOf(name)}
 	if s, ok := parseShard(name); looksLikeJSON(head) && !isWeightName(name) {
 		c.kind = indexFile
 	} else if ok && sniff(head) != "" {

@@ -24,12 +24,14 @@ func sniff(head []byte) string {
 	if bytes.HasPrefix(head, []byte("GGUF")) {
 		return formatGGUF
 	}
-	// safetensors has no magic number, only a length and then a JSON object.
-	// The top bytes of any length are zero, which they are in no text.
-	if len(head) < 8 || head[6] != 0 || head[7] != 0 || binary.LittleEndian.Uint64(head) == 0 {
+	// safetensors has no magic number, only a length and then a JSON object. One
+	// of the two may be corrupt, and the parser has the better words for that.
+	if len(head) < 8 {
 		return ""
 	}
-	if rest := bytes.TrimLeft(head[8:], jsonSpace); len(rest) == 0 || rest[0] == '{' {
+	length, json := binary.LittleEndian.Uint64(head), head[8:min(len(head), 16)]
+	plausible := 0 < length && length <= maxSafetensorsHeader
+	if plausible && (isText(json) || json[0] == '{') || !isText(head[:8]) && bytes.HasPrefix(json, []byte(`{"`)) {
 		return formatSafetensors
 	}
 	return ""
@@ -46,8 +48,6 @@ var impostors = []impostor{
 		[]string{"version https://git-lfs", "version https://hawser"}},
 	{"a git-annex pointer, not the file it stands for", "run `git annex get` on it", []string{"/annex/objects/"}},
 	{"a link that was saved as text", "copy the model again, following links (`cp -L`)", []string{"../"}},
-	{"a web page (HTML or XML), probably an error or login page", "check the address and your access to the model, and download it again",
-		[]string{"<"}},
 	{"a Python pickle, which is never loaded because it can run code", convert,
 		[]string{"\x80\x02", "\x80\x03", "\x80\x04", "\x80\x05"}},
 	{"a zip archive", "unpack it or, if it is a PyTorch pickle, convert it to safetensors", []string{"PK\x03\x04"}},
@@ -69,6 +69,9 @@ func recognise(head []byte) error {
 		return refuse(downloadAgain, "the file starts with nothing but zeros, as an unfinished download does")
 	case bytes.HasPrefix(head, []byte("PK")) && bytes.Contains(head, []byte(".pkl")):
 		return refuse(convert, "the file is a PyTorch pickle, which is never loaded because it can run code")
+	case isText(head) && bytes.HasPrefix(trimText(head), []byte("<")):
+		return refuse("check the address and your access to the model, and download it again",
+			"the file is a web page (HTML or XML), probably an error or login page")
 	}
 	start := trimText(head)
 	for _, kind := range impostors {
@@ -100,7 +103,8 @@ func trimText(head []byte) []byte {
 }
 
 func looksLikeJSON(head []byte) bool {
-	return sniff(head) == "" && bytes.HasPrefix(trimText(toUTF8(head)), []byte("{"))
+	text := toUTF8(head)
+	return isText(text) && bytes.HasPrefix(trimText(text), []byte("{"))
 }
 
 func isText(head []byte) bool {

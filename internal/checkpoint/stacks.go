@@ -28,6 +28,7 @@ type layerTensor struct {
 // findStacks also returns the tensors that are in none.
 func findStacks(tensors []Tensor) (stacks []stack, rest []int) {
 	position := make(map[string]int)
+	rest = make([]int, 0, len(tensors))
 	for i, t := range tensors {
 		prefix, layer, tail, ok := cutStack(t.Name)
 		if !ok {
@@ -57,7 +58,7 @@ func stackSections(tensors []Tensor, stacks []stack) []section {
 	splitter := layerSplitter{tensors: tensors, slicesLeft: maxExpertSlices}
 	sections := make([]section, len(stacks))
 	for i, s := range stacks {
-		var groups []Group
+		groups := make([]Group, 0, len(s.layers))
 		for _, n := range slices.Sorted(maps.Keys(s.layers)) {
 			layer := Group{Name: names[i] + "." + strconv.Itoa(n), Expert: isExpertList(lastSegment(s.prefix))}
 			groups = splitter.appendGroups(groups, layer, s.layers[n])
