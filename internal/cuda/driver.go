@@ -1,0 +1,125 @@
+// Package cuda binds the CUDA driver, which it loads at run time: building
+// needs no toolkit, and one binary runs with and without a GPU.
+//
+// A context belongs to an OS thread and goroutines move between threads, so
+// every method of [Context] enters the context, calls the driver and restores
+// the caller's context inside a single C function.
+package cuda
+
+/*
+#cgo LDFLAGS: -ldl
+#include <stdlib.h>
+#include "driver.h"
+*/
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"unsafe"
+)
+
+// Library is the driver's name for the dynamic loader.
+const Library = "libcuda.so.1"
+
+// ErrNoDriver means that the driver cannot be loaded or finds no device.
+var ErrNoDriver = errors.New("no CUDA driver answers")
+
+// Results of the driver that callers tell apart.
+const (
+	OutOfMemory        = 2
+	CaptureUnsupported = 900
+)
+
+// Error is a failed driver call.
+type Error struct {
+	Call string
+	Code int
+	text string
+}
+
+func (e *Error) Error() string { return fmt.Sprintf("%s: %s", e.Call, e.text) }
+
+// Driver is a loaded and initialised CUDA driver. It stays loaded for good.
+type Driver struct {
+	c       *C.ts_driver
+	Devices int
+	Version int // 1000 × major + 10 × minor
+}
+
+// Load loads the driver from library, usually [Library].
+func Load(library string) (*Driver, error) {
+	name := C.CString(library)
+	defer C.free(unsafe.Pointer(name))
+	var why [512]C.char
+	d := &Driver{c: C.ts_load(name, &why[0], C.size_t(len(why)))}
+	if d.c == nil {
+		return nil, fmt.Errorf("%w: %s", ErrNoDriver, C.GoString(&why[0]))
+	}
+	r := C.ts_init(d.c)
+	if err := d.failure(r); err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoDriver, err)
+	}
+	d.Devices, d.Version = int(r.value), int(r.extra)
+	return d, nil
+}
+
+// Current returns the calling thread's context, or zero if it has none.
+func (d *Driver) Current() (uintptr, error) {
+	r := C.ts_current(d.c)
+	return uintptr(r.value), d.failure(r)
+}
+
+func (d *Driver) failure(r C.ts_result) error {
+	if r.code == 0 {
+		return nil
+	}
+	return &Error{
+		Call: C.GoString(r.call),
+		Code: int(r.code),
+		text: fmt.Sprintf("%s (%s)", C.GoString(C.ts_error_text(d.c, r.code)), C.GoString(C.ts_error_name(d.c, r.code))),
+	}
+}
+
+// Device attributes, by their numbers in the driver API.
+const (
+	attributeIntegrated    = 18
+	attributeVirtualMemory = 102
+	attributeExportFD      = 103
+)
+
+// Open retains a device's primary context, the one that PyTorch and the CUDA
+// runtime use too.
+func (d *Driver) Open(ordinal int) (*Context, error) {
+	if ordinal >= d.Devices {
+		return nil, fmt.Errorf("the driver shows %d device(s), numbered from 0; check nvidia-smi and CUDA_VISIBLE_DEVICES", d.Devices)
+	}
+	var name [256]C.char
+	c := &Context{driver: d, c: C.ts_context{driver: d.c}}
+	r := C.ts_device(d.c, C.int(ordinal), &name[0], C.int(len(name)), (*C.char)(unsafe.Pointer(&c.UUID[0])))
+	if err := d.failure(r); err != nil {
+		return nil, err
+	}
+	c.Name, c.c.device = C.GoString(&name[0]), C.int(r.value)
+
+	var err error
+	attribute := func(number C.int) C.int {
+		r := C.ts_attribute(d.c, c.c.device, number)
+		err = errors.Join(err, d.failure(r))
+		return C.int(r.value)
+	}
+	c.Integrated, c.c.exportable = attribute(attributeIntegrated) != 0, attribute(attributeExportFD)
+	virtualMemory := attribute(attributeVirtualMemory) != 0
+	if err != nil {
+		return nil, err
+	}
+	if !virtualMemory {
+		return nil, fmt.Errorf("%s lacks CUDA's virtual memory management; on a vGPU, enable unified memory", c.Name)
+	}
+	r = C.ts_retain(d.c, c.c.device)
+	if err := d.failure(r); err != nil {
+		return nil, err
+	}
+	c.c.context = C.uintptr_t(r.value)
+	return c, nil
+}

@@ -1,0 +1,142 @@
+package vram
+
+import (
+	_ "embed"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/tierstore/tierstore/internal/cuda"
+)
+
+//go:embed compute.ptx
+var computePTX []byte
+
+// perThreadStream is CU_STREAM_PER_THREAD, which names another stream on each OS thread.
+const perThreadStream StreamID = 2
+
+// gpu is a CUDA device.
+type gpu struct {
+	ctx   *cuda.Context
+	info  Info
+	clock eventClock
+
+	kernel struct {
+		sync.Mutex
+		module, compute uintptr
+	}
+}
+
+func openCUDA(library string, ordinal int) (Device, error) {
+	name := fmt.Sprintf("cuda:%d", ordinal)
+	driver, err := cuda.Load(library)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w: %w; install NVIDIA's driver, or choose the device none or sim", name, ErrNoDevice, err)
+	}
+	ctx, err := driver.Open(ordinal)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w: %w", name, ErrNoDevice, err)
+	}
+	granule, err := ctx.Granule()
+	if err != nil {
+		return nil, errors.Join(err, ctx.Close())
+	}
+	return &gpu{
+		ctx:   ctx,
+		info:  Info{Name: name, Model: ctx.Name, Granule: granule, Integrated: ctx.Integrated},
+		clock: eventClock{ctx: ctx},
+	}, nil
+}
+
+// explain adds the matching sentinel to a driver error.
+func explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	switch failure, _ := errors.AsType[*cuda.Error](err); {
+	case failure != nil && failure.Code == cuda.OutOfMemory:
+		return fmt.Errorf("%w: %w", ErrOutOfMemory, err)
+	case failure != nil && failure.Code == cuda.CaptureUnsupported:
+		return ErrCapturing
+	}
+	return err
+}
+
+func as[T ~uintptr](v uintptr, err error) (T, error) { return T(v), explain(err) }
+
+func (g *gpu) sealed()                                {}
+func (g *gpu) Info() Info                             { return g.info }
+func (g *gpu) Memory() (free, total int64, err error) { return g.ctx.Memory() }
+func (g *gpu) Reserve(size int64) (Ptr, error)        { return as[Ptr](g.ctx.Reserve(size)) }
+func (g *gpu) Unreserve(at Ptr, size int64) error     { return g.ctx.Unreserve(uintptr(at), size) }
+func (g *gpu) Create(size int64) (Handle, error)      { return as[Handle](g.ctx.Create(size)) }
+func (g *gpu) Destroy(h Handle) error                 { return g.ctx.Destroy(uintptr(h)) }
+func (g *gpu) Unmap(at Ptr, size int64) error         { return g.ctx.Unmap(uintptr(at), size) }
+func (g *gpu) Pin(mem []byte) error                   { return g.ctx.Pin(mem) }
+func (g *gpu) Unpin(mem []byte) error                 { return g.ctx.Unpin(mem) }
+func (g *gpu) NewStream() (StreamID, error)           { return as[StreamID](g.ctx.NewStream()) }
+func (g *gpu) DestroyStream(s StreamID) error         { return g.ctx.DestroyStream(uintptr(s)) }
+func (g *gpu) Sync(s StreamID) error                  { return g.ctx.Sync(uintptr(s)) }
+func (g *gpu) NewEvent(timed bool) (Event, error)     { return as[Event](g.ctx.NewEvent(timed)) }
+func (g *gpu) DestroyEvent(e Event) error             { return g.ctx.DestroyEvent(uintptr(e)) }
+func (g *gpu) Wait(s StreamID, e Event) error         { return explain(g.ctx.Wait(uintptr(s), uintptr(e))) }
+func (g *gpu) Time(e Event) (time.Duration, error)    { return g.clock.time(uintptr(e)) }
+
+func (g *gpu) Map(at Ptr, size int64, h Handle) error {
+	return explain(g.ctx.Map(uintptr(at), size, uintptr(h)))
+}
+
+func (g *gpu) Record(e Event, s StreamID) error {
+	if s == perThreadStream {
+		return errors.New("the per-thread default stream cannot be used, since goroutines change threads; pass a stream of your own")
+	}
+	return explain(g.ctx.Record(uintptr(e), uintptr(s)))
+}
+
+func (g *gpu) Await(e Event, patience time.Duration) (bool, error) {
+	return g.ctx.Await(uintptr(e), patience)
+}
+
+func (g *gpu) Upload(s StreamID, dst Ptr, src []byte) error {
+	return g.ctx.Upload(uintptr(s), uintptr(dst), src)
+}
+
+func (g *gpu) Download(s StreamID, dst []byte, src Ptr) error {
+	return g.ctx.Download(uintptr(s), dst, uintptr(src))
+}
+
+func (g *gpu) Compute(s StreamID, d time.Duration, dst, src Ptr, size int64) error {
+	compute, err := g.computeKernel()
+	if err != nil {
+		return err
+	}
+	// Few enough blocks that all spin at once on any GPU.
+	blocks, threads := uint32(1), uint32(1)
+	if size > 0 {
+		blocks, threads = 16, 512
+	}
+	return g.ctx.Launch(uintptr(s), compute, blocks, threads, uint64(max(d, 0)), uint64(dst), uint64(src), uint64(size))
+}
+
+func (g *gpu) computeKernel() (uintptr, error) {
+	k := &g.kernel
+	k.Lock()
+	defer k.Unlock()
+	var err error
+	if k.module == 0 {
+		k.module, err = g.ctx.LoadModule(computePTX)
+	}
+	if err == nil && k.compute == 0 {
+		k.compute, err = g.ctx.Function(k.module, "compute")
+	}
+	return k.compute, err
+}
+
+func (g *gpu) Close() error {
+	err := g.clock.close()
+	if g.kernel.module != 0 {
+		err = errors.Join(err, g.ctx.UnloadModule(g.kernel.module))
+	}
+	return errors.Join(err, g.ctx.Close())
+}

@@ -1,0 +1,164 @@
+package vram
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+	"unsafe"
+
+	"github.com/tierstore/tierstore/internal/cuda"
+)
+
+var (
+	// ErrNoDevice is returned by Open for a device that is not there.
+	ErrNoDevice = errors.New("device not available")
+	// ErrOutOfMemory is returned when the device has less memory free than the budget allows.
+	ErrOutOfMemory = errors.New("device out of memory")
+	// ErrCapturing is returned for a stream that is being captured into a CUDA graph.
+	ErrCapturing = errors.New("the stream is capturing a CUDA graph; acquire before the capture and release after it")
+)
+
+// Ptr is an address on a device: a CUdeviceptr, or for the simulator and for
+// "none" an address in this process.
+type Ptr uintptr
+
+// Host returns the n bytes at p, which must belong to a device with [Info.Host] set.
+func (p Ptr) Host(n int64) []byte {
+	// The address is that of a mapping, which the collector neither moves nor frees.
+	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
+}
+
+// StreamID names a stream: a CUstream or cudaStream_t. Zero is the default stream.
+type StreamID uintptr
+
+// Handle names physical memory.
+type Handle uintptr
+
+// Event names a device event.
+type Event uintptr
+
+// Info describes a device.
+type Info struct {
+	Name       string // "cuda:N", "sim" or "none"
+	Model      string // what a person would call it
+	Granule    int64  // memory is created and mapped in multiples of this
+	Host       bool   // it is no device at all: memory is RAM, and work is done when a call returns
+	Integrated bool   // its memory is also the CPU's
+}
+
+// Device is what the store needs of a GPU. Its methods are safe from any
+// goroutine. Only this package implements it, and it may gain methods.
+type Device interface {
+	Info() Info
+	// Memory returns the free and total bytes, as the driver reports them.
+	Memory() (free, total int64, err error)
+
+	// Reserve and Unreserve make and free addresses with no memory behind them.
+	Reserve(size int64) (Ptr, error)
+	Unreserve(at Ptr, size int64) error
+	// Create and Destroy make and free physical memory.
+	Create(size int64) (Handle, error)
+	Destroy(h Handle) error
+	// Map puts all of h at a reserved address; h may be at several at once.
+	Map(at Ptr, size int64, h Handle) error
+	// Unmap undoes one Map, without waiting for queued work.
+	Unmap(at Ptr, size int64) error
+	// Pin and Unpin page-lock host memory, which must lie outside the Go heap.
+	Pin(mem []byte) error
+	Unpin(mem []byte) error
+
+	NewStream() (StreamID, error)
+	DestroyStream(s StreamID) error
+	// Sync waits for all that is queued on s.
+	Sync(s StreamID) error
+	NewEvent(timed bool) (Event, error)
+	DestroyEvent(e Event) error
+	// Record queues e on s.
+	Record(e Event, s StreamID) error
+	// Wait holds up later work on s until the latest Record of e has fired.
+	Wait(s StreamID, e Event) error
+	// Await reports whether e has fired, waiting about patience for it.
+	Await(e Event, patience time.Duration) (bool, error)
+	// Time returns when a timed event fired, on the device's own clock.
+	Time(e Event) (time.Duration, error)
+
+	// Upload and Download queue copies. The host memory must lie outside the
+	// Go heap and stay untouched until the stream has passed the copy.
+	Upload(s StreamID, dst Ptr, src []byte) error
+	Download(s StreamID, dst []byte, src Ptr) error
+	// Compute queues a stand-in for an engine's kernel: it keeps s busy for d,
+	// and only then copies size bytes, if any, from src to dst.
+	Compute(s StreamID, d time.Duration, dst, src Ptr, size int64) error
+
+	Close() error
+
+	sealed()
+}
+
+// Open opens a device by name. "cuda:N" is a GPU, "sim" a simulator with
+// default options, and "none" the host's memory. "auto" and "" mean "cuda:0"
+// where a driver answers, and else "none".
+func Open(name string) (Device, error) {
+	switch name {
+	case "", "auto":
+		dev, err := openCUDA(cuda.Library, 0)
+		if errors.Is(err, cuda.ErrNoDriver) {
+			return openHost()
+		}
+		return dev, err
+	case "cuda":
+		return openCUDA(cuda.Library, 0)
+	case "sim":
+		return NewSim(SimOptions{})
+	case "none":
+		return openHost()
+	}
+	number, isCUDA := strings.CutPrefix(name, "cuda:")
+	ordinal, err := strconv.ParseUint(number, 10, 16)
+	if !isCUDA || err != nil {
+		return nil, fmt.Errorf("%w: %q is no device name; use auto, cuda:N, sim or none", ErrNoDevice, name)
+	}
+	return openCUDA(cuda.Library, int(ordinal))
+}
+
+// Buffer is plain device memory, outside any budget.
+type Buffer struct {
+	Ptr Ptr
+
+	dev    Device
+	size   int64
+	handle Handle
+}
+
+// Alloc returns at least size bytes of dev's memory.
+func Alloc(dev Device, size int64) (*Buffer, error) {
+	b := &Buffer{dev: dev, size: roundUp(max(size, 1), dev.Info().Granule)}
+	var err error
+	if b.handle, err = dev.Create(b.size); err != nil {
+		return nil, err
+	}
+	if b.Ptr, err = mapAnywhere(dev, b.size, b.handle); err != nil {
+		return nil, errors.Join(err, dev.Destroy(b.handle))
+	}
+	return b, nil
+}
+
+// Free frees the buffer, without waiting for queued work that uses it.
+func (b *Buffer) Free() error {
+	return errors.Join(b.dev.Unmap(b.Ptr, b.size), b.dev.Unreserve(b.Ptr, b.size), b.dev.Destroy(b.handle))
+}
+
+func mapAnywhere(dev Device, size int64, h Handle) (Ptr, error) {
+	at, err := dev.Reserve(size)
+	if err != nil {
+		return 0, err
+	}
+	if err := dev.Map(at, size, h); err != nil {
+		return 0, errors.Join(err, dev.Unreserve(at, size))
+	}
+	return at, nil
+}
+
+func roundUp(n, step int64) int64 { return (n + step - 1) / step * step }

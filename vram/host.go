@@ -1,0 +1,60 @@
+package vram
+
+import (
+	"math"
+	"time"
+
+	"github.com/tierstore/tierstore/internal/sysinfo"
+)
+
+// host is the device "none". Its memory is RAM and its work is done before the
+// call returns, so its streams and events have nothing to do.
+type host struct{ *hostMemory }
+
+func openHost() (Device, error) {
+	mem, err := newHostMemory()
+	if err != nil {
+		return nil, err
+	}
+	return host{mem}, nil
+}
+
+func (host) Info() Info {
+	return Info{Name: "none", Model: "host memory", Granule: hostGranule, Host: true, Integrated: true}
+}
+
+func (host) Memory() (free, total int64, err error) {
+	mem, err := sysinfo.Memory()
+	return mem.Available, mem.Total, err
+}
+
+func (h host) Create(size int64) (Handle, error) { return h.createWithin(size, math.MaxInt64) }
+
+func (host) sealed()                                  {}
+func (host) Pin([]byte) error                         { return nil }
+func (host) Unpin([]byte) error                       { return nil }
+func (host) NewStream() (StreamID, error)             { return 0, nil }
+func (host) DestroyStream(StreamID) error             { return nil }
+func (host) Sync(StreamID) error                      { return nil }
+func (host) NewEvent(bool) (Event, error)             { return 0, nil }
+func (host) DestroyEvent(Event) error                 { return nil }
+func (host) Record(Event, StreamID) error             { return nil }
+func (host) Wait(StreamID, Event) error               { return nil }
+func (host) Await(Event, time.Duration) (bool, error) { return true, nil }
+func (host) Time(Event) (time.Duration, error)        { return 0, nil }
+
+func (host) Upload(_ StreamID, dst Ptr, src []byte) error {
+	copy(dst.Host(int64(len(src))), src)
+	return nil
+}
+
+func (host) Download(_ StreamID, dst []byte, src Ptr) error {
+	copy(dst, src.Host(int64(len(dst))))
+	return nil
+}
+
+func (host) Compute(_ StreamID, d time.Duration, dst, src Ptr, size int64) error {
+	time.Sleep(d)
+	copy(dst.Host(size), src.Host(size))
+	return nil
+}

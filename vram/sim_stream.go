@@ -1,0 +1,240 @@
+package vram
+
+import (
+	"cmp"
+	"fmt"
+	"runtime/debug"
+	"time"
+)
+
+// simStream runs its queue on a goroutine that lives while there is work.
+// Steps are timed on the stream's own clock and not by when the goroutine
+// wakes, so that oversleeping does not add up over a long queue.
+type simStream struct {
+	queue   []simStep
+	running bool
+	clock   time.Time
+}
+
+type simStep struct {
+	queued time.Time
+	run    func(start time.Time) (end time.Time)
+}
+
+// simMark is one record of an event.
+type simMark struct {
+	fired chan struct{}
+	at    time.Time
+}
+
+func later(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
+}
+
+// push queues run on a stream. The caller holds s.mu.
+func (s *sim) push(id StreamID, run func(start time.Time) time.Time) error {
+	stream := s.streams[id]
+	if stream == nil {
+		return fmt.Errorf("no stream %#x; use 0 or one from NewStream", uintptr(id))
+	}
+	if s.lost != nil {
+		return s.lost
+	}
+	stream.queue = append(stream.queue, simStep{time.Now(), run})
+	if !stream.running {
+		stream.running = true
+		s.running.Go(func() { s.drain(stream) })
+	}
+	return nil
+}
+
+func (s *sim) drain(stream *simStream) {
+	debug.SetPanicOnFault(true)
+	for {
+		s.mu.Lock()
+		steps := stream.queue
+		stream.queue, stream.running = nil, len(steps) > 0
+		s.mu.Unlock()
+		if len(steps) == 0 {
+			return
+		}
+		for _, step := range steps {
+			stream.clock = step.run(later(stream.clock, step.queued))
+		}
+	}
+}
+
+// move copies at the given time, as late as real work could, and returns when it ended.
+func (s *sim) move(dst, src []byte, start, due time.Time) (end time.Time) {
+	time.Sleep(time.Until(due))
+	began := time.Now()
+	defer func() {
+		if fault := recover(); fault != nil {
+			s.mu.Lock()
+			s.lost = cmp.Or(s.lost, fmt.Errorf("sim: queued work touched an illegal address: %v", fault))
+			s.mu.Unlock()
+		}
+		end = later(due, start.Add(time.Since(began)))
+	}()
+	copy(dst, src)
+	return due
+}
+
+// overLink queues a copy that takes its turn on the link.
+func (s *sim) overLink(id StreamID, dst, src []byte) error {
+	return s.push(id, func(start time.Time) time.Time {
+		due := start
+		if s.opts.Link > 0 {
+			s.mu.Lock()
+			due = later(start, s.linkFree).Add(time.Duration(float64(len(src)) / s.opts.Link * float64(time.Second)))
+			s.linkFree = due
+			s.mu.Unlock()
+		}
+		return s.move(dst, src, start, due)
+	})
+}
+
+func (s *sim) Upload(id StreamID, dst Ptr, src []byte) error {
+	return s.call("Upload", func() error { return s.overLink(id, dst.Host(int64(len(src))), src) })
+}
+
+func (s *sim) Download(id StreamID, dst []byte, src Ptr) error {
+	return s.call("Download", func() error { return s.overLink(id, dst, src.Host(int64(len(dst)))) })
+}
+
+func (s *sim) Compute(id StreamID, d time.Duration, dst, src Ptr, size int64) error {
+	return s.call("Compute", func() error {
+		return s.push(id, func(start time.Time) time.Time {
+			return s.move(dst.Host(size), src.Host(size), start, start.Add(d))
+		})
+	})
+}
+
+func (s *sim) NewStream() (id StreamID, err error) {
+	err = s.call("NewStream", func() error {
+		s.lastID++
+		id = StreamID(s.lastID)
+		s.streams[id] = &simStream{}
+		return nil
+	})
+	return id, err
+}
+
+func (s *sim) DestroyStream(id StreamID) error {
+	return s.call("DestroyStream", func() error {
+		if id == 0 || s.streams[id] == nil {
+			return errInvalid
+		}
+		delete(s.streams, id)
+		return nil
+	})
+}
+
+// mark queues a mark on a stream. The caller holds s.mu.
+func (s *sim) mark(id StreamID) (*simMark, error) {
+	m := &simMark{fired: make(chan struct{})}
+	return m, s.push(id, func(start time.Time) time.Time {
+		m.at = start
+		close(m.fired)
+		return start
+	})
+}
+
+func (s *sim) health() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.lost
+}
+
+func (s *sim) Sync(id StreamID) error {
+	var m *simMark
+	if err := s.call("Sync", func() (err error) { m, err = s.mark(id); return err }); err != nil {
+		return err
+	}
+	<-m.fired
+	return s.health()
+}
+
+func (s *sim) NewEvent(bool) (e Event, err error) {
+	err = s.call("NewEvent", func() error {
+		s.lastID++
+		e = Event(s.lastID)
+		s.events[e] = &simMark{fired: closedChannel, at: time.Now()}
+		return nil
+	})
+	return e, err
+}
+
+// withEvent is call for a method that takes an event.
+func (s *sim) withEvent(name string, e Event, do func(latest *simMark) error) error {
+	return s.call(name, func() error {
+		if s.events[e] == nil {
+			return errInvalid
+		}
+		return do(s.events[e])
+	})
+}
+
+func (s *sim) DestroyEvent(e Event) error {
+	return s.withEvent("DestroyEvent", e, func(*simMark) error {
+		delete(s.events, e)
+		return nil
+	})
+}
+
+func (s *sim) Record(e Event, id StreamID) error {
+	return s.withEvent("Record", e, func(*simMark) error {
+		m, err := s.mark(id)
+		if err == nil {
+			s.events[e] = m
+		}
+		return err
+	})
+}
+
+func (s *sim) Wait(id StreamID, e Event) error {
+	return s.withEvent("Wait", e, func(m *simMark) error {
+		return s.push(id, func(start time.Time) time.Time {
+			<-m.fired
+			return later(start, m.at)
+		})
+	})
+}
+
+func (s *sim) Await(e Event, patience time.Duration) (bool, error) {
+	var m *simMark
+	if err := s.withEvent("Await", e, func(latest *simMark) error { m = latest; return nil }); err != nil {
+		return false, err
+	}
+	if patience > 0 {
+		select {
+		case <-m.fired:
+		case <-time.After(patience):
+		}
+	}
+	fired, err := isClosed(m.fired), s.health()
+	return fired && err == nil, err
+}
+
+func (s *sim) Time(e Event) (at time.Duration, err error) {
+	err = s.withEvent("Time", e, func(m *simMark) error {
+		if !isClosed(m.fired) {
+			return errInvalid
+		}
+		at = m.at.Sub(s.opened)
+		return nil
+	})
+	return at, err
+}
+
+func isClosed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}

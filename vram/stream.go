@@ -1,0 +1,219 @@
+package vram
+
+import (
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/tierstore/tierstore/stats"
+)
+
+const (
+	// sweepAfter is how many fences may be pending before a new one looks for fired events to reuse.
+	sweepAfter = 64
+	// watchPatience bounds one wait for an event.
+	watchPatience = 5 * time.Millisecond
+	// awaitTries is how often in a row the device must fail before its work is taken for dead.
+	awaitTries = 3
+)
+
+// Stream keeps the fences of one device stream, in order, and pools their
+// events. While someone waits for a fence, one goroutine watches the oldest.
+type Stream struct {
+	dev      Device
+	id       StreamID
+	owned    bool
+	counters *stats.Counters
+	watcher  sync.WaitGroup
+
+	mu         sync.Mutex
+	head, tail *Fence // pending, oldest first
+	pending    int
+	recorded   uint64 // fences so far
+	awaited    uint64 // the newest fence that someone waits for
+	watching   bool
+	spare      map[bool][]Event // by whether they are timed
+}
+
+// Attach tracks a stream that the caller owns.
+func Attach(dev Device, id StreamID, c *stats.Counters) *Stream {
+	return &Stream{dev: dev, id: id, counters: c, spare: map[bool][]Event{}}
+}
+
+// NewStream makes a stream, which Close destroys.
+func NewStream(dev Device, c *stats.Counters) (*Stream, error) {
+	id, err := dev.NewStream()
+	if err != nil {
+		return nil, err
+	}
+	s := Attach(dev, id, c)
+	s.owned = true
+	return s, nil
+}
+
+// Fence marks the end of the work queued so far.
+func (s *Stream) Fence() (*Fence, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.record(false)
+}
+
+// TimedFence is Fence for a mark whose time is wanted.
+func (s *Stream) TimedFence() (*Fence, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.record(true)
+}
+
+func (s *Stream) record(timed bool) (*Fence, error) {
+	if s.pending >= sweepAfter && s.pending%sweepAfter == 0 && !s.poll(s.tail) {
+		for s.poll(s.head) {
+			continue
+		}
+	}
+	f := &Fence{stream: s, seq: s.recorded + 1, timed: timed}
+	if spare := s.spare[timed]; len(spare) > 0 {
+		f.event, s.spare[timed] = spare[len(spare)-1], spare[:len(spare)-1]
+	} else {
+		var err error
+		if f.event, err = s.dev.NewEvent(timed); err != nil {
+			return nil, err
+		}
+	}
+	if err := s.dev.Record(f.event, s.id); err != nil {
+		s.spare[timed] = append(s.spare[timed], f.event)
+		return nil, err
+	}
+	if s.head == nil {
+		s.head = f
+	} else {
+		s.tail.next = f
+	}
+	s.tail = f
+	s.recorded++
+	s.pending++
+	return f, nil
+}
+
+// Sync waits for all that is queued, even when no fence can be made.
+func (s *Stream) Sync() error {
+	s.counters.SyncPoints.Inc()
+	return s.dev.Sync(s.id)
+}
+
+// After holds up later work on s until f has fired.
+func (s *Stream) After(f *Fence) error {
+	if f.stream == s {
+		return nil
+	}
+	f.stream.mu.Lock() // keeps f's event from being reused meanwhile
+	defer f.stream.mu.Unlock()
+	if f.retired.Load() {
+		return f.err
+	}
+	return s.dev.Wait(s.id, f.event)
+}
+
+// Upload queues a copy to the device and returns its end.
+// After an error, nothing is left that touches either memory.
+func (s *Stream) Upload(dst Ptr, src []byte) (*Fence, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	began, err := s.record(true)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.dev.Upload(s.id, dst, src); err != nil {
+		return nil, err
+	}
+	s.counters.BytesUploaded.Add(int64(len(src)))
+	s.counters.UploadOps.Inc()
+	end, err := s.record(true)
+	if err != nil {
+		s.counters.UploadsUnmeasured.Inc()
+		return nil, errors.Join(err, s.Sync())
+	}
+	end.uploadBegan = began
+	return end, nil
+}
+
+// Download is Upload the other way.
+func (s *Stream) Download(dst []byte, src Ptr) (*Fence, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := s.dev.Download(s.id, dst, src); err != nil {
+		return nil, err
+	}
+	s.counters.BytesDownloaded.Add(int64(len(dst)))
+	s.counters.DownloadOps.Inc()
+	end, err := s.record(false)
+	if err != nil {
+		return nil, errors.Join(err, s.Sync())
+	}
+	return end, nil
+}
+
+// poll asks the device whether f has fired, and if so retires it with all
+// before it. The events belong to the watcher while there is one.
+func (s *Stream) poll(f *Fence) bool {
+	if f == nil || s.watching {
+		return false
+	}
+	fired, _ := s.dev.Await(f.event, 0) // an error shows again to whoever waits
+	if fired {
+		s.retireThrough(f, nil)
+	}
+	return fired
+}
+
+func (s *Stream) watch() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for failures := 0; s.head != nil && s.head.seq <= s.awaited; {
+		oldest := s.head
+		s.mu.Unlock()
+		fired, err := s.dev.Await(oldest.event, watchPatience)
+		s.mu.Lock()
+		if failures++; err == nil {
+			failures = 0
+		}
+		if fired || failures >= awaitTries {
+			s.retireThrough(oldest, err)
+		}
+	}
+	s.watching = false
+}
+
+func (s *Stream) retireThrough(last *Fence, err error) {
+	for s.head != nil && s.head.seq <= last.seq {
+		f := s.head
+		s.head, f.next = f.next, nil
+		s.pending--
+		f.retire(err)
+		s.spare[f.timed] = append(s.spare[f.timed], f.event)
+	}
+}
+
+// Close waits for the pending fences and frees the events, and the stream if NewStream made it.
+func (s *Stream) Close() (err error) {
+	s.mu.Lock()
+	last := s.tail
+	s.mu.Unlock()
+	if last != nil {
+		<-last.Done()
+	}
+	s.watcher.Wait()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, events := range s.spare {
+		for _, e := range events {
+			err = errors.Join(err, s.dev.DestroyEvent(e))
+		}
+	}
+	clear(s.spare)
+	if s.owned {
+		s.owned = false
+		err = errors.Join(err, s.dev.DestroyStream(s.id))
+	}
+	return err
+}
