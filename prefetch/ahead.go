@@ -1,0 +1,148 @@
+package prefetch
+
+import "slices"
+
+const (
+	// lookahead is how many steps ahead a cursor looks.
+	lookahead = 8
+	// maxGroupsAhead is how many groups may be fetched ahead without a hint.
+	maxGroupsAhead = 3
+)
+
+// stamp marks a block as expected, for as long as its cursor's scan is the latest.
+type stamp struct {
+	cursor *Cursor
+	scan   int64
+}
+
+func (s stamp) current() bool { return s.cursor != nil && s.cursor.scan == s.scan }
+
+// Advance fetches ahead what is hinted or predicted, as far as there is room,
+// and gives up what no longer is. Call it after an acquire, a release or a hint.
+func (c *Cursor) Advance() {
+	predicted := c.predict()
+	c.scan++
+	if len(c.claims)+len(c.reads) > 0 {
+		c.markHinted()
+		for _, g := range predicted {
+			c.mark(g)
+		}
+		c.abandon(func(b *Block) bool { return b.wanted != stamp{c, c.scan} })
+		c.scan++
+	}
+	c.markHinted()
+	for _, h := range c.hints {
+		for _, g := range h.groups {
+			if !c.fetchAhead(g, c.policy.budget.Top) {
+				return
+			}
+		}
+	}
+	c.readFurther(predicted[c.fetchWindow(predicted):])
+}
+
+func (c *Cursor) mark(g *Group) {
+	for _, b := range g.blocks {
+		b.wanted = stamp{c, c.scan}
+	}
+}
+
+func (c *Cursor) markHinted() {
+	for _, h := range c.hints {
+		for _, g := range h.groups {
+			c.mark(g)
+		}
+	}
+}
+
+// predict returns the coming cyclic groups, in order.
+func (c *Cursor) predict() []*Group {
+	groups := c.upcoming[:0]
+	if c.history.following() {
+		groups = c.history.predict(groups, lookahead)
+	} else if g := c.latest; g != nil && g.cyclic && !g.model.dormant {
+		rest := g.model.dense[g.place+1:]
+		groups = append(groups, rest[:min(lookahead, len(rest))]...)
+	}
+	c.upcoming = slices.DeleteFunc(groups, func(g *Group) bool { return g.model.dormant || g.used && !g.cyclic })
+	return c.upcoming
+}
+
+// fetchWindow fetches the first group that lacks anything, and then more, up to
+// about a group's bytes: enough to keep the link busy through one step, while
+// every byte of window is a byte that cannot stay resident. It returns how many
+// groups are now whole.
+func (c *Cursor) fetchWindow(groups []*Group) int {
+	fetching, limit := 0, c.policy.budget.Top
+	for i, g := range groups {
+		c.mark(g) // only now, so that a nearer group may take the room of a further one
+		if !slices.ContainsFunc(g.blocks, func(b *Block) bool { return !b.resident || b.claim == c && g.ahead }) {
+			continue
+		}
+		if fetching++; fetching == 2 {
+			limit = typicalBytes(groups[:min(lookahead, len(groups))])
+		}
+		if fetching > maxGroupsAhead || !c.fetchAhead(g, limit) {
+			return i
+		}
+	}
+	return len(groups)
+}
+
+func typicalBytes(groups []*Group) int64 {
+	sizes := make([]int64, 0, lookahead)
+	for _, g := range groups {
+		sizes = append(sizes, g.bytes)
+	}
+	return typicalSize(sizes)
+}
+
+// fetchAhead fetches what g lacks while the claims stay within limit, and reports whether that was all.
+func (c *Cursor) fetchAhead(g *Group, limit int64) bool {
+	p := c.policy
+	for _, b := range g.blocks {
+		if b.resident {
+			continue
+		}
+		if c.claimBytes+b.bytes > limit || !p.place(b, c.fetcher, true) {
+			return false
+		}
+		p.presume(g)
+		g.ahead, b.claim = true, c
+		c.claims = append(c.claims, b)
+		c.claimBytes += b.bytes
+		c.fetcher.Fetch(g, b, true)
+	}
+	return true
+}
+
+// presume gives the blocks of a group that was never acquired a place in the queues.
+func (p *Policy) presume(g *Group) {
+	if g.used || g.lastUse == p.clock && g.period > 0 {
+		return
+	}
+	period := max(g.model.firstPeriod(), 1)
+	g.usage = usage{cyclic: !g.sparse, lastUse: p.clock, period: period, longest: period, heat: p.pace.now - 1}
+	for _, b := range g.blocks {
+		if b.period == 0 && !b.queued {
+			b.usage = g.usage
+		}
+	}
+}
+
+// readFurther has the blocks that live on disk read into RAM, beyond the window.
+func (c *Cursor) readFurther(groups []*Group) {
+	for _, g := range groups {
+		for _, b := range g.blocks {
+			if b.resident || b.home != Disk || b.readAhead != nil {
+				continue
+			}
+			if c.readBytes+b.bytes > c.policy.plan.readAhead || !c.fetcher.ReadAhead(b) {
+				return
+			}
+			b.readAhead = c
+			c.reads = append(c.reads, b)
+			c.readBytes += b.bytes
+		}
+	}
+}

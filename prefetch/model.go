@@ -1,0 +1,169 @@
+package prefetch
+
+import (
+	"math"
+	"slices"
+)
+
+// Model is a set of groups that share a priority.
+type Model struct {
+	policy   *Policy
+	level    *level
+	blocks   []*Block
+	groups   []*Group
+	dense    []*Group // in the order declared, the best guess until one is learned
+	bytes    int64
+	firstUse int64
+	lastUse  int64
+	used     bool
+	dormant  bool // asleep or removed: not to be fetched ahead
+	isSparse bool
+}
+
+// Block is the unit of placement.
+type Block struct {
+	// Ref is the caller's.
+	Ref any
+
+	model *Model
+	bytes int64
+	phase float64 // in [0, 1), evenly spread over any run of blocks
+	rank  float64 // within a cycle, lower ranks are streamed and higher ones stay
+	home  Home
+	round int64 // the plan that last listed it
+
+	resident  bool
+	holds     int
+	pinned    bool
+	claim     *Cursor // fetched ahead for it, and not yet used
+	readAhead *Cursor // read into RAM for it, and not yet placed
+	wanted    stamp
+
+	// What its latest group knew when it was last used. They order the queues.
+	usage
+	queued  bool
+	inHeaps [2]int
+}
+
+// Group is what a consumer acquires as one.
+type Group struct {
+	// Ref is the caller's.
+	Ref any
+
+	model  *Model
+	blocks []*Block
+	bytes  int64
+	id     uint64
+	place  int // in model.dense
+	sparse bool
+
+	usage
+	used       bool
+	gaps       [3]int64 // between its latest uses
+	confidence int
+	ahead      bool // some of it has been fetched ahead
+}
+
+// AddModel adds an empty model of priority zero.
+func (p *Policy) AddModel() *Model {
+	m := &Model{policy: p, level: p.levelOf(0)}
+	p.models = append(p.models, m)
+	return m
+}
+
+// golden is the step whose multiples fall most evenly on a circle, however many are taken.
+const golden = 0.6180339887498949
+
+// AddBlock adds a block that takes the given room.
+func (m *Model) AddBlock(bytes int64) *Block {
+	p := m.policy
+	p.phase = math.Mod(p.phase+golden, 1)
+	b := &Block{model: m, bytes: bytes, phase: p.phase}
+	m.blocks = append(m.blocks, b)
+	m.bytes += bytes
+	p.bytes += bytes
+	p.replanSoon()
+	return b
+}
+
+// Favor makes a new block the last of its cycle to be streamed.
+func (b *Block) Favor() { b.rank = math.Inf(1) }
+
+// AddGroup adds a group of the model's blocks, which other groups may share.
+// A sparse group is one that is chosen by the data, as an expert is.
+func (m *Model) AddGroup(blocks []*Block, sparse bool) *Group {
+	m.policy.groups++
+	g := &Group{model: m, blocks: blocks, sparse: sparse, id: mix(m.policy.groups), confidence: trusted}
+	for _, b := range blocks {
+		g.bytes += b.bytes
+	}
+	for _, b := range blocks {
+		// Scaling by the group's size streams as many bytes of a large group as of
+		// a small one, which keeps the streaming window small.
+		b.rank = max(b.rank, b.phase*float64(g.bytes))
+	}
+	m.groups = append(m.groups, g)
+	if m.isSparse = m.isSparse || sparse; !sparse {
+		g.place = len(m.dense)
+		m.dense = append(m.dense, g)
+	}
+	return g
+}
+
+// mix spreads a serial number over 64 bits, so that sums of ids tell sets apart.
+func mix(x uint64) uint64 {
+	x *= 0x9e3779b97f4a7c15
+	x = (x ^ x>>32) * 0xd6e8feb86659fd93
+	return x ^ x>>32
+}
+
+// SetPriority sets whose blocks go first when room is needed: those of lower priority.
+func (m *Model) SetPriority(priority int) {
+	level := m.policy.levelOf(priority)
+	for _, b := range m.blocks {
+		if b.queued {
+			m.level.remove(b)
+			level.add(b)
+		}
+	}
+	m.level = level
+	m.policy.replanSoon()
+}
+
+// Sleep evicts all of the model that is not held, and stops fetching it ahead
+// until it is next acquired or hinted.
+func (m *Model) Sleep() {
+	p := m.policy
+	m.dormant = true
+	for _, c := range p.cursors {
+		c.forget(m)
+	}
+	for _, b := range m.blocks {
+		if b.resident && b.holds == 0 {
+			p.Drop(b)
+		}
+		p.rehome(b, Unplanned)
+	}
+	p.replanSoon()
+}
+
+// Remove forgets a model of which nothing is held.
+func (m *Model) Remove() {
+	p := m.policy
+	m.Sleep()
+	for _, g := range m.groups {
+		g.blocks = nil // histories go on naming the group for a while
+	}
+	p.bytes -= m.bytes
+	p.models = slices.DeleteFunc(p.models, func(other *Model) bool { return other == m })
+	m.blocks, m.groups, m.dense, m.bytes = nil, nil, nil, 0
+}
+
+// Bytes returns the room that the block takes.
+func (b *Block) Bytes() int64 { return b.bytes }
+
+// Resident reports whether the block has room in the top tier.
+func (b *Block) Resident() bool { return b.resident }
+
+// Home returns where the plan wants the block between its uses.
+func (b *Block) Home() Home { return b.home }

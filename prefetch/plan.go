@@ -1,0 +1,165 @@
+package prefetch
+
+import (
+	"cmp"
+	"slices"
+)
+
+// Home is where a block belongs between its uses.
+type Home uint8
+
+const (
+	// Unplanned blocks have no known order: experts, and idle models. A cache may keep them in RAM.
+	Unplanned Home = iota
+	// Top blocks stay in the top tier, and deserve no RAM.
+	Top
+	// RAM blocks are streamed from RAM, which must keep them.
+	RAM
+	// Disk blocks are streamed from their files.
+	Disk
+)
+
+// plan is the state behind the blocks' homes.
+type plan struct {
+	next      int64 // when to plan again
+	ram       int64 // promised to blocks whose home is RAM
+	readAhead int64 // how much one cursor may read ahead
+	active    bool  // some block may have a home
+	round     int64
+	entries   []planEntry
+}
+
+type planEntry struct {
+	block    *Block
+	priority int
+	period   int64
+}
+
+// PlannedRAM returns the bytes of RAM that cycles need for keeping, and for reading ahead.
+func (p *Policy) PlannedRAM() (keep, readAhead int64) { return p.plan.ram, p.plan.readAhead }
+
+// Roomy reports whether all models fit in the top tier together.
+func (p *Policy) Roomy() bool { return p.bytes <= p.budget.Top }
+
+func (p *Policy) replanSoon() { p.plan.next = 0 }
+
+// homeless reports whether g would have a home if the plan were made now.
+func (p *Policy) homeless(g *Group) bool {
+	return g.cyclic && len(g.blocks) > 0 && g.blocks[0].home == Unplanned && p.budget.RAM > 0 && !p.Roomy()
+}
+
+// Windows, in typical groups. The streaming window is smaller than planned,
+// so that no block is thought resident and then read from disk on every pass.
+const (
+	plannedWindow    = 3
+	plannedReadAhead = 2
+)
+
+// replan cuts the order of eviction at the budgets. It runs about once a pass,
+// so its sort costs each acquire a logarithm.
+func (p *Policy) replan() {
+	groups, typical := p.collectCycles()
+	p.plan.next, p.plan.ram, p.plan.readAhead = p.clock+max(groups, lookahead), 0, 0
+	entries := p.plan.entries
+	defer clear(entries)
+	slices.SortFunc(entries, func(a, b planEntry) int {
+		return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(a.period, b.period), cmp.Compare(b.block.rank, a.block.rank))
+	})
+
+	var cycles int64
+	for _, e := range entries {
+		cycles += e.block.bytes
+	}
+	top := p.budget.Top - p.pinned
+	if cycles > top {
+		top -= plannedWindow * typical
+	}
+	ram, readAhead := p.budget.RAM, min(plannedReadAhead*typical, p.budget.RAM/2)
+	if cycles > max(top, 0)+ram-typical {
+		ram -= readAhead
+	}
+	for _, e := range entries {
+		switch b := e.block; {
+		case top >= b.bytes:
+			top -= b.bytes
+			p.rehome(b, Top)
+		case ram >= b.bytes:
+			top, ram = 0, ram-b.bytes
+			p.plan.ram += b.bytes
+			p.rehome(b, RAM)
+		default:
+			top, p.plan.readAhead = 0, min(readAhead, p.budget.RAM-p.plan.ram)
+			p.rehome(b, Disk)
+		}
+	}
+}
+
+// collectCycles lists the blocks of live cycles in plan.entries, and unplans
+// the others. It returns the number of dense groups and the size of a typical one.
+func (p *Policy) collectCycles() (groups, typical int64) {
+	p.plan.entries = p.plan.entries[:0]
+	planning := p.budget.RAM > 0 && !p.Roomy()
+	if !planning && !p.plan.active {
+		return p.bytes, 0 // nothing to do until a model or a budget changes
+	}
+	p.plan.active = planning
+	var sizes []int64
+	for _, m := range p.models {
+		groups += int64(len(m.dense))
+		p.plan.round++
+		for _, g := range m.dense {
+			period, live := p.periodOf(g)
+			if !live || !planning {
+				continue
+			}
+			sizes = append(sizes, g.bytes)
+			for _, b := range g.blocks {
+				if b.round != p.plan.round && !b.pinned {
+					b.round = p.plan.round
+					p.plan.entries = append(p.plan.entries, planEntry{b, m.level.priority, period})
+				}
+			}
+		}
+		for _, g := range m.dense {
+			for _, b := range g.blocks {
+				if b.round != p.plan.round {
+					p.rehome(b, Unplanned)
+				}
+			}
+		}
+	}
+	return groups, typicalSize(sizes)
+}
+
+// periodOf reports whether g is in a live cycle. In a model's first pass, the groups still to come are.
+func (p *Policy) periodOf(g *Group) (period int64, live bool) {
+	m := g.model
+	if m.dormant || !m.used {
+		return 0, false
+	}
+	if !g.used {
+		return m.firstPeriod(), p.clock-m.firstUse <= 2*m.firstPeriod()
+	}
+	return g.period, g.cyclic && p.clock <= g.lastUse+2*g.longest
+}
+
+func (p *Policy) rehome(b *Block, home Home) {
+	if b.home != home {
+		b.home = home
+		p.tiers.Rehome(b)
+	}
+}
+
+// typicalSize returns the median of the sizes, leaving out the small fry. It sorts them.
+func typicalSize(sizes []int64) int64 {
+	if len(sizes) == 0 {
+		return 0
+	}
+	var total int64
+	for _, n := range sizes {
+		total += n
+	}
+	slices.Sort(sizes)
+	small, _ := slices.BinarySearch(sizes, total/int64(len(sizes))/4)
+	return sizes[(small+len(sizes)-1)/2]
+}

@@ -1,0 +1,116 @@
+package prefetch
+
+import (
+	"math"
+	"slices"
+)
+
+const (
+	// halfLife is that of an expert's frequency, in passes.
+	halfLife = 8
+	// samePeriod is the ratio within which two periods count as one cycle's.
+	samePeriod = 1.4
+
+	// A group's confidence rises by one when it was predicted and falls by two when it was not.
+	trusted = 3
+	doubted = 1
+)
+
+// usage is what is known of how often something is used.
+type usage struct {
+	cyclic  bool
+	lastUse int64
+	period  int64   // acquires between uses, the very same number for a whole cycle
+	longest int64   // the longest of the latest gaps
+	heat    float64 // log2 of the sum of 2^t over its uses, t in half-lives; it never needs decaying
+}
+
+// pace turns acquires into half-lives.
+type pace struct {
+	pass float64 // acquires in a pass: a low quantile of all gaps between uses
+	now  float64
+}
+
+func (p *pace) tick() {
+	if p.pass > 0 {
+		p.now += 1 / (halfLife * p.pass)
+	}
+}
+
+func (p *pace) sample(gap int64) {
+	const quantile, step = 0.15, 0.02
+	switch {
+	case p.pass == 0:
+		p.pass = float64(gap)
+	case float64(gap) < p.pass:
+		p.pass *= 1 - step*(1-quantile)
+	default:
+		p.pass *= 1 + step*quantile
+	}
+}
+
+// distance returns the acquires between uses that a heat implies.
+func (p *pace) distance(heat float64) float64 {
+	return halfLife * max(p.pass, 1) / math.Ln2 * math.Exp2(p.now-heat)
+}
+
+// use notes an acquire of g. gap is the time since the same consumer last
+// acquired it, if known, and before is the period of that consumer's last cyclic group.
+func (p *Policy) use(g *Group, gap, before int64, verdict verdict) {
+	if gap == 0 && g.used {
+		gap = p.clock - g.lastUse
+	}
+	switch {
+	case !g.used:
+		g.heat = p.pace.now
+		g.period = g.model.firstPeriod()
+		g.longest = g.period
+	case gap > 0:
+		p.pace.sample(gap)
+		g.heat = p.pace.now + math.Log2(1+math.Exp2(g.heat-p.pace.now))
+		g.confidence = min(max(g.confidence+int(verdict), 0), trusted)
+		g.learnPeriod(gap, before)
+	}
+	g.used, g.lastUse, g.ahead = true, p.clock, false
+	g.cyclic = !g.sparse && g.confidence > doubted
+	for _, b := range g.blocks {
+		b.usage = g.usage
+	}
+}
+
+// learnPeriod takes the shortest recent gap, so that one idle spell does not
+// count, and snaps it to the cycle's so that jitter does not break ties.
+func (g *Group) learnPeriod(gap, before int64) {
+	if g.gaps[0] == 0 {
+		g.gaps = [3]int64{gap, gap, gap}
+	}
+	g.gaps = [3]int64{gap, g.gaps[0], g.gaps[1]}
+	g.longest = slices.Max(g.gaps[:])
+	switch shortest := slices.Min(g.gaps[:]); {
+	case near(shortest, before):
+		g.period = before
+	case !near(shortest, g.period):
+		g.period = shortest
+	}
+}
+
+func near(a, b int64) bool { return float64(max(a, b)) <= samePeriod*float64(min(a, b)) }
+
+// firstPeriod guesses at a pass: each dense group once, and after each its experts.
+func (m *Model) firstPeriod() int64 {
+	if m.isSparse {
+		return 2 * int64(len(m.dense))
+	}
+	return int64(len(m.dense))
+}
+
+// due is the time after which a cyclic block may have been left behind.
+func (u *usage) due() int64 { return u.lastUse + u.longest + u.longest/8 }
+
+// overdue is slower to give up on the model that is running, where a long pass is the likelier cause.
+func (p *Policy) overdue(u *usage, m *Model) bool {
+	if m.lastUse >= p.clock-1 {
+		return p.clock > u.lastUse+2*u.longest
+	}
+	return p.clock > u.due()
+}
