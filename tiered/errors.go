@@ -1,0 +1,65 @@
+package tiered
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// Test for these with [errors.Is]. The message around each gives the cause and the remedy.
+var (
+	// ErrClosed is returned by a store or consumer that was closed, or a model that was unloaded.
+	ErrClosed = errors.New("closed")
+	// ErrNotFound is returned for a group or tensor name that the model or lease lacks.
+	ErrNotFound = errors.New("not found")
+	// ErrArgument is returned for options, names or slices that cannot be right.
+	ErrArgument = errors.New("invalid argument")
+	// ErrTooLarge is returned, in a [*TooLargeError], by an acquire that can never fit.
+	ErrTooLarge = errors.New("too large for the budget")
+	// ErrBusy is returned to a consumer that holds leases, when only waiting
+	// consumers could make room for more. It should release some and try again.
+	ErrBusy = errors.New("busy")
+	// ErrLeased is returned by a call that outstanding leases keep from finishing. It names them.
+	ErrLeased = errors.New("still leased")
+	// ErrReleased is returned by a lease after its Release.
+	ErrReleased = errors.New("the lease was released")
+
+	// ErrInvalidCheckpoint is returned by Load for files that are broken or are no checkpoint.
+	ErrInvalidCheckpoint = checkpoint.ErrInvalid
+	// ErrChanged is returned when a file has been modified since Load.
+	ErrChanged = nvme.ErrChanged
+	// ErrNoDevice is returned by Open for a device that is not there.
+	ErrNoDevice = vram.ErrNoDevice
+	// ErrOutOfMemory is returned when others have taken device memory that the budget counts on.
+	ErrOutOfMemory = vram.ErrOutOfMemory
+)
+
+// TooLargeError says what budget an acquire needs.
+type TooLargeError struct {
+	Tier   string // "VRAM", or "RAM" with the device none
+	Budget int64
+	Needed int64 // the least budget that works, with the present pins
+
+	what   string
+	pinned bool
+}
+
+func (e *TooLargeError) Error() string {
+	remedy := "define smaller groups"
+	if e.pinned {
+		remedy = "unpin other groups"
+	}
+	return fmt.Sprintf("%s can never fit the %s budget of %s: the least budget that works is %s (%d bytes); raise it, or %s",
+		e.what, e.Tier, size.Format(e.Budget), size.FormatUp(e.Needed), e.Needed, remedy)
+}
+
+func (e *TooLargeError) Unwrap() error { return ErrTooLarge }
+
+var (
+	errStoreClosed    = fmt.Errorf("the store is %w", ErrClosed)
+	errConsumerClosed = fmt.Errorf("the consumer is %w", ErrClosed)
+)

@@ -1,0 +1,98 @@
+package tiered
+
+import (
+	"context"
+	"errors"
+	"fmt"
+)
+
+// Pin loads the groups, or with none named the whole model, and keeps them in
+// the top tier until Unpin or Unload. It is all or nothing, waits for room as
+// Acquire does, and does not nest. Using pinned groups still takes a lease.
+func (m *Model) Pin(ctx context.Context, groups ...string) error {
+	s := m.store
+	return m.whileLoaded(ctx, m.orAll(groups), func(l *Lease) {
+		for g := range l.each {
+			s.pin(g)
+		}
+	})
+}
+
+// Unpin lets the groups, or with none named the whole model, be evicted again.
+func (m *Model) Unpin(groups ...string) error {
+	s := m.store
+	named, err := m.resolve(nil, s, m.orAll(groups))
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := m.usable(); err != nil {
+		return err
+	}
+	for _, g := range named {
+		s.unpin(g.Ref.(*group))
+	}
+	s.serve()
+	return nil
+}
+
+func (m *Model) orAll(names []string) []string {
+	if len(names) > 0 {
+		return names
+	}
+	all := make([]string, len(m.groups))
+	for i := range m.groups {
+		all[i] = m.groups[i].Name
+	}
+	return all
+}
+
+// whileLoaded brings the groups to the top tier, and calls do with Store.mu held before it lets go of them.
+func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease)) error {
+	s := m.store
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.calls.Done()
+	c := s.newConsumer(nil)
+	l, err := c.Acquire(ctx, m, names...)
+	if err == nil {
+		s.mu.Lock()
+		do(l)
+		s.revoke(l)
+		s.mu.Unlock()
+	}
+	if closeErr := c.Close(); closeErr != nil {
+		return errors.Join(err, fmt.Errorf("after loading: %w", closeErr))
+	}
+	return err
+}
+
+func (s *Store) pin(g *group) {
+	if g.pinned {
+		return
+	}
+	g.pinned = true
+	for _, b := range g.blocks {
+		if b.pins++; b.pins == 1 {
+			s.pinned[b] = struct{}{}
+			s.policy.Pin(b.policy)
+			s.top.Pinned.Add(b.policy.Bytes())
+		}
+	}
+}
+
+func (s *Store) unpin(g *group) {
+	if !g.pinned {
+		return
+	}
+	g.pinned = false
+	for _, b := range g.blocks {
+		if b.pins--; b.pins == 0 {
+			delete(s.pinned, b)
+			s.policy.Unpin(b.policy)
+			s.top.Pinned.Add(-b.policy.Bytes())
+		}
+	}
+}

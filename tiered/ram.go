@@ -1,0 +1,144 @@
+package tiered
+
+import (
+	"context"
+
+	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/prefetch"
+	"github.com/tierstore/tierstore/ramcache"
+)
+
+// inRAM is a block's reference to its entry in the RAM tier, and the reasons to
+// keep it. Without a reference, whether the entry stays is up to the cache.
+// All of this file runs with Store.mu held, but for a read's own goroutine.
+type inRAM struct {
+	entry      *ramcache.Entry
+	reading    *read // the entry is being filled
+	uploading  bool
+	wantedSoon bool // it was read ahead
+}
+
+// read fills a RAM entry from the files.
+type read struct {
+	turn   *pipeline.Turn
+	cancel context.CancelCauseFunc
+	done   chan struct{}
+	err    error
+}
+
+func (r *read) wait(ctx context.Context) error {
+	select {
+	case <-r.done:
+		return r.err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// policyBudget keeps two staging chunks out of the plan.
+func (s *Store) policyBudget() prefetch.Budget {
+	budget := prefetch.Budget{Top: s.top.Budget()}
+	if ram := s.counters.RAM.Budget(); s.cachesInRAM() {
+		budget.RAM = ram - 2*pipeline.ChunkFor(ram)
+	}
+	return budget
+}
+
+// cachesInRAM is false where the device's memory is RAM already.
+func (s *Store) cachesInRAM() bool { return !s.dev.Info().Integrated }
+
+// throughRAM returns the entry to upload b from, which may still be being read,
+// or nil if b is to go through the staging ring and leave no copy.
+func (s *Store) throughRAM(b *block, turn *pipeline.Turn) *ramcache.Entry {
+	if b.entry == nil && s.cachesInRAM() && s.mayHold(b, pipeline.ChunkFor(s.counters.RAM.Budget())) {
+		switch home := b.policy.Home(); {
+		case s.hold(b, s.ram.Get(b.key)):
+		case home == prefetch.RAM:
+			s.fill(b, s.ram.Take(b.key, b.source.Len()), turn)
+		case home == prefetch.Unplanned && !s.policy.Roomy(), home != prefetch.Disk && b.evicted:
+			s.fill(b, s.ram.Offer(b.key, b.source.Len()), turn)
+		}
+	}
+	b.uploading, b.wantedSoon = b.entry != nil, false
+	return b.entry
+}
+
+// readAhead gets b into RAM for a load that will come.
+func (s *Store) readAhead(b *block) bool {
+	budget := s.counters.RAM.Budget()
+	kept, _ := s.policy.PlannedRAM()
+	// What could not be read ahead needs the ring, so leave it some.
+	staging := max(min(pipeline.RingFor(budget), (budget-kept)/3), pipeline.ChunkFor(budget))
+	if b.entry == nil && s.mayHold(b, staging) && !s.hold(b, s.ram.Get(b.key)) {
+		s.fill(b, s.ram.Take(b.key, b.source.Len()), s.pipe.NewTurn(false))
+	}
+	b.wantedSoon = b.entry != nil
+	return b.wantedSoon
+}
+
+// mayHold keeps references from filling the budget: staging would wait for them for ever.
+func (s *Store) mayHold(b *block, staging int64) bool {
+	return s.ramHeld+ramcache.Cost(b.source.Len())+staging <= s.counters.RAM.Budget()
+}
+
+func (s *Store) hold(b *block, entry *ramcache.Entry) bool {
+	if b.entry = entry; entry != nil {
+		s.ramHeld += ramcache.Cost(b.source.Len())
+	}
+	return entry != nil
+}
+
+// fill starts reading b into a new entry, unless that is nil.
+func (s *Store) fill(b *block, entry *ramcache.Entry, turn *pipeline.Turn) {
+	if !s.hold(b, entry) {
+		return
+	}
+	ctx, cancel := context.WithCancelCause(b.model.ctx)
+	r := &read{turn: turn, cancel: cancel, done: make(chan struct{})}
+	b.reading, b.read = r, b.source.Bytes()
+	b.model.work.Go(func() {
+		defer cancel(nil)
+		r.err = s.pipe.Fill(ctx, turn, b.source, entry)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		b.reading = nil
+		if r.err == nil {
+			entry.Publish()
+			s.tidyRAM(b)
+		} else {
+			s.letGo(b)
+		}
+		close(r.done)
+	})
+}
+
+// tidyRAM leaves b's entry to the cache once nothing needs it.
+func (s *Store) tidyRAM(b *block) {
+	home := b.policy.Home()
+	if b.entry == nil || b.reading != nil || b.uploading || b.wantedSoon || home == prefetch.RAM {
+		return
+	}
+	if home != prefetch.Disk {
+		b.entry.Keep()
+	}
+	s.letGo(b)
+}
+
+func (s *Store) letGo(b *block) {
+	b.entry.Release()
+	s.ramHeld -= ramcache.Cost(b.source.Len())
+	b.entry, b.wantedSoon = nil, false
+}
+
+// shareRAM leaves the cache what neither the plan nor staging needs.
+func (s *Store) shareRAM() {
+	if s.ram == nil {
+		return
+	}
+	budget := s.counters.RAM.Budget()
+	kept, readAhead := s.policy.PlannedRAM()
+	if share := max(budget-kept-readAhead-min(pipeline.RingFor(budget), budget/8), 0); share != s.ramShare {
+		s.ramShare = share
+		s.ram.SetShare(share)
+	}
+}

@@ -1,0 +1,141 @@
+package tiered
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/prefetch"
+	"github.com/tierstore/tierstore/ramcache"
+	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// Store holds models under one pair of budgets. It is safe for concurrent use.
+//
+// One lock covers every decision, and nothing slow happens under it: decisions
+// only set room aside, and goroutines then move the bytes.
+type Store struct {
+	opts        Options
+	dev         vram.Device
+	closeDevice func() error
+	counters    *stats.Counters
+	stopLogging func()
+
+	// The top tier is the one that leases point into: VRAM, or RAM with the device none.
+	topTier stats.Tier
+	top     *stats.Memory
+	pool    *vram.Pool
+	ram     *ramcache.Cache // nil when RAM is the top tier
+	pipe    *pipeline.Pipeline
+
+	ctx     context.Context // ends when Close begins
+	cancel  context.CancelCauseFunc
+	calls   sync.WaitGroup // loads, and acquires that have to wait
+	closing sync.Mutex
+	freed   bool // guarded by closing
+
+	mu           sync.Mutex
+	closed       bool
+	policy       *prefetch.Policy
+	models       []*Model
+	consumers    []*Consumer
+	waiters      []*waiter          // oldest first
+	loads        map[*load]struct{} // not yet queued in full
+	pinned       map[*block]struct{}
+	nextKey      ramcache.Key
+	ramHeld      int64 // by blocks' references
+	ramShare     int64 // last given to the cache
+	grants       uint64
+	lastConsumer int
+}
+
+// Open opens a store. It takes memory only as weights are acquired.
+func Open(opts Options) (*Store, error) {
+	dev, closeDevice, err := opts.openDevice()
+	if err != nil {
+		return nil, err
+	}
+	if err := opts.complete(dev); err != nil {
+		return nil, errors.Join(err, closeDevice())
+	}
+	c := stats.New(opts.Logger)
+	c.SetDevice(dev.Info().Name)
+	s := &Store{
+		opts: opts, dev: dev, closeDevice: closeDevice, counters: c, stopLogging: func() {},
+		topTier: stats.RAM, top: &c.RAM,
+		loads: map[*load]struct{}{}, pinned: map[*block]struct{}{},
+	}
+	c.RAM.SetBudget(opts.RAM)
+	if !dev.Info().Host {
+		s.topTier, s.top = stats.VRAM, &c.VRAM
+		c.VRAM.SetBudget(opts.VRAM)
+		if s.ram, err = ramcache.New(opts.RAM, dev, c); err != nil {
+			return nil, errors.Join(err, closeDevice())
+		}
+	}
+	s.pool = vram.NewPool(dev, s.top, c)
+	s.pipe = pipeline.New(dev, s.ram, c)
+	s.policy = prefetch.New(s.policyBudget(), tiers{s})
+	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	if opts.LogEvery > 0 {
+		s.stopLogging = stats.StartLogger(c, opts.Logger, opts.LogEvery)
+	}
+	return s, nil
+}
+
+// Device returns the device in use, for a program that needs streams or
+// buffers and has no CUDA binding of its own.
+func (s *Store) Device() vram.Device { return s.dev }
+
+// Stats returns the store's figures. Those that depend on when a stream
+// reached an acquire follow a little later; [Consumer.Sync] waits for them.
+func (s *Store) Stats() stats.Snapshot { return s.counters.Snapshot() }
+
+// ResetStats starts a new window for Stats. Prometheus counters run on.
+func (s *Store) ResetStats() { s.counters.Reset() }
+
+// Collector returns the store's figures for a Prometheus registry.
+func (s *Store) Collector() prometheus.Collector { return s.counters.Collector() }
+
+// Close refuses further calls, waits for queued work and frees everything.
+// While leases are out it frees nothing and names them in an [ErrLeased];
+// they stay valid, and Close can be called again after their release.
+func (s *Store) Close() error {
+	s.closing.Lock()
+	defer s.closing.Unlock()
+	if s.freed {
+		return nil
+	}
+	s.mu.Lock()
+	s.closed = true
+	s.serve()
+	s.mu.Unlock()
+	s.cancel(errStoreClosed)
+	s.calls.Wait()
+
+	s.mu.Lock()
+	err := s.leasedError("the store", func(*Lease) bool { return true })
+	consumers, models := slices.Clone(s.consumers), slices.Clone(s.models)
+	s.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	for _, c := range consumers {
+		err = errors.Join(err, c.Close())
+	}
+	for _, m := range models {
+		err = errors.Join(err, m.Unload(context.Background()))
+	}
+	err = errors.Join(err, s.pipe.Close())
+	if s.ram != nil {
+		err = errors.Join(err, s.ram.Close())
+	}
+	s.stopLogging()
+	s.freed = true
+	return errors.Join(err, s.closeDevice())
+}

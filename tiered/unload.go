@@ -1,0 +1,88 @@
+package tiered
+
+import (
+	"context"
+	"slices"
+)
+
+// Unload unpins the model, waits for queued work that uses it, and returns its
+// memory to the driver and the system. While it is leased, Unload changes
+// nothing and returns an [ErrLeased]. After any other error the model is out of
+// use, and calling Unload again, or closing the store, frees the rest.
+func (m *Model) Unload(ctx context.Context) error {
+	s := m.store
+	m.unloading.Lock()
+	defer m.unloading.Unlock()
+
+	s.mu.Lock()
+	listed := slices.Contains(s.models, m)
+	err := s.leasedError("the model "+quote(m.name), func(l *Lease) bool { return l.model == m })
+	if err == nil {
+		m.unloaded = true
+		s.serve()
+	}
+	s.mu.Unlock()
+	if err != nil || !listed {
+		return err
+	}
+
+	m.cancel(m.unloadedError())
+	m.forget()
+	for i := range m.blocks {
+		if err := s.pool.Retire(ctx, m.blocks[i].memory); err != nil {
+			return err
+		}
+	}
+	if err := m.unreserve(); err != nil {
+		return err
+	}
+	if err := s.pool.Trim(ctx, 0); err != nil {
+		return err
+	}
+	if s.ram != nil {
+		s.ram.Trim()
+	}
+
+	s.mu.Lock()
+	s.models = slices.DeleteFunc(s.models, func(other *Model) bool { return other == m })
+	s.counters.DropModel(m.name)
+	s.mu.Unlock()
+	return m.source.close()
+}
+
+// forget takes the model out of both tiers and the policy.
+func (m *Model) forget() {
+	s := m.store
+	s.mu.Lock()
+	if m.policy == nil {
+		s.mu.Unlock()
+		return
+	}
+	for i := range m.groups {
+		s.unpin(&m.groups[i])
+	}
+	m.policy.Sleep() // so that no new work starts
+	s.mu.Unlock()
+
+	m.work.Wait()
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	m.policy.Remove()
+	m.policy = nil
+	for i := range m.blocks {
+		if s.ram != nil {
+			s.ram.Drop(m.blocks[i].key)
+		}
+	}
+	s.serve()
+}
+
+func (m *Model) unreserve() error {
+	if m.base == 0 || m.unreserved {
+		return nil
+	}
+	err := m.store.dev.Unreserve(m.base, m.layout.DenseSize)
+	m.unreserved = err == nil
+	return err
+}

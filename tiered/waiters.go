@@ -1,0 +1,194 @@
+package tiered
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// maxOvertaken is how often consumers that hold leases may go before a waiter.
+// One that never lets go of everything would otherwise starve a waiter that needs it all.
+const maxOvertaken = 1000
+
+// waiter is an acquire that has no room yet.
+type waiter struct {
+	lease     *Lease
+	overtaken int
+	outcome   chan error
+}
+
+func (w *waiter) holdsLeases() bool { return len(w.lease.consumer.leases) > 0 }
+
+// waitForRoom is called with s.mu held, which it gives up while it waits.
+func (s *Store) waitForRoom(ctx context.Context, l *Lease) (err error) {
+	w := &waiter{lease: l, outcome: make(chan error, 1)}
+	s.waiters = append(s.waiters, w)
+	l.consumer.waiting++
+	if s.serve(); len(w.outcome) > 0 {
+		return <-w.outcome
+	}
+	defer func(began time.Time) { s.counters.Stall(s.topTier, time.Since(began)) }(time.Now())
+	s.mu.Unlock()
+	select {
+	case err = <-w.outcome:
+		s.mu.Lock()
+	case <-ctx.Done():
+		if s.mu.Lock(); len(w.outcome) == 0 {
+			s.dismiss(w, context.Cause(ctx))
+			s.serve()
+		}
+		err = <-w.outcome
+	}
+	return err
+}
+
+func (s *Store) dismiss(w *waiter, err error) {
+	s.waiters = slices.DeleteFunc(s.waiters, func(other *waiter) bool { return other == w })
+	w.lease.consumer.waiting--
+	w.outcome <- err
+}
+
+// serve settles the waiters that can be settled. It is called whenever room may
+// have come free, or anything else that a waiter depends on has changed.
+func (s *Store) serve() {
+	for len(s.waiters) > 0 {
+		if !s.refuseOne() && !s.grantOne() && !s.breakDeadlock() {
+			// Blocks that are being fetched ahead hold room too.
+			for load := range s.loads {
+				load.abandon()
+			}
+			return
+		}
+	}
+}
+
+// refuseOne fails a waiter that no release could help.
+func (s *Store) refuseOne() bool {
+	for _, w := range s.waiters {
+		l := w.lease
+		err := l.consumer.usable(l.model)
+		if err == nil {
+			if needed := s.footprint(l); needed > s.top.Budget() {
+				err = &TooLargeError{
+					Tier: strings.ToUpper(s.topTier.String()), Budget: s.top.Budget(), Needed: needed,
+					what: l.String(), pinned: len(s.pinned) > 0,
+				}
+			}
+		}
+		if err != nil {
+			s.dismiss(w, err)
+			return true
+		}
+	}
+	return false
+}
+
+// eligible returns the waiters whose turn it is.
+func (s *Store) eligible() []*waiter {
+	if s.waiters[0].overtaken < maxOvertaken {
+		holders := slices.DeleteFunc(slices.Clone(s.waiters), func(w *waiter) bool { return !w.holdsLeases() })
+		if len(holders) > 0 {
+			return holders
+		}
+	}
+	return s.waiters[:1]
+}
+
+func (s *Store) grantOne() bool {
+	for _, w := range s.eligible() {
+		if s.grant(w.lease) {
+			for _, older := range s.waiters[:slices.Index(s.waiters, w)] {
+				older.overtaken++
+			}
+			s.dismiss(w, nil)
+			return true
+		}
+	}
+	return false
+}
+
+// breakDeadlock fails the newest waiter that holds leases, if only waiting consumers could make room.
+func (s *Store) breakDeadlock() bool {
+	var stuck []*Lease
+	moving := len(s.loads) > 0
+	for _, c := range s.consumers {
+		if c.waiting > 0 {
+			stuck = append(stuck, c.leases...)
+		} else {
+			moving = moving || len(c.leases) > 0
+		}
+	}
+	mayFit := func(w *waiter) bool { return len(stuck) == 0 || s.footprint(w.lease, stuck...) <= s.top.Budget() }
+	if moving && slices.ContainsFunc(s.eligible(), mayFit) {
+		return false
+	}
+	victim := s.waiters[0]
+	for _, w := range s.waiters {
+		if w.holdsLeases() {
+			victim = w
+		}
+	}
+	s.dismiss(victim, fmt.Errorf("%w: %s needs %s of a %s budget, and the rest is held by %s; release a lease and try again, or raise the budget",
+		ErrBusy, victim.lease, size.Format(vram.Footprint(memoryOf(nil, victim.lease))), size.Format(s.top.Budget()), s.holders(stuck)))
+	return true
+}
+
+func (s *Store) holders(leases []*Lease) string {
+	if len(leases) == 0 {
+		return "pins"
+	}
+	return describe(leases)
+}
+
+// footprint returns the least budget that holds the leases beside the pins.
+func (s *Store) footprint(l *Lease, more ...*Lease) int64 {
+	return vram.Footprint(memoryOf(maps.Clone(s.pinned), append(more[:len(more):len(more)], l)...))
+}
+
+// memoryOf adds the leases' blocks to a set, which may be nil, and returns the memory of all in it.
+func memoryOf(set map[*block]struct{}, leases ...*Lease) (memory []*vram.Block) {
+	if set == nil {
+		set = map[*block]struct{}{}
+	}
+	for _, l := range leases {
+		for g := range l.each {
+			for _, b := range g.blocks {
+				set[b] = struct{}{}
+			}
+		}
+	}
+	for b := range set {
+		memory = append(memory, b.memory)
+	}
+	return memory
+}
+
+// leasedError names the outstanding leases that match, if there are any.
+func (s *Store) leasedError(what string, matches func(*Lease) bool) error {
+	var out []*Lease
+	for _, c := range s.consumers {
+		for _, l := range c.leases {
+			if matches(l) {
+				out = append(out, l)
+			}
+		}
+	}
+	if len(out) == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s is %w: %s; release them and try again", what, ErrLeased, describe(out))
+}
+
+func describe(leases []*Lease) string {
+	names := make([]string, len(leases))
+	for i, l := range leases {
+		names[i] = fmt.Sprintf("%s (consumer %d)", l, l.consumer.id)
+	}
+	return summarize(names)
+}
