@@ -181,6 +181,14 @@ func (m *Model) Info() *Info {
 	return info
 }
 
+// LeastBudget returns the least budget of the top tier under which each group can be acquired by itself.
+func (m *Model) LeastBudget() (bytes int64) {
+	for i := range m.groups {
+		bytes = max(bytes, vram.Footprint(m.groups[i].memory))
+	}
+	return bytes
+}
+
 // resolve appends the named groups, each once.
 func (m *Model) resolve(groups []*prefetch.Group, s *Store, names []string) ([]*prefetch.Group, error) {
 	if m == nil || m.store != s {
