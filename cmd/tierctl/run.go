@@ -1,0 +1,103 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/tiered"
+)
+
+func runCommand(con *console) *cobra.Command {
+	var (
+		flags   storeFlags
+		passes  = 3
+		compute time.Duration
+	)
+	cmd := &cobra.Command{
+		Use:   "run PATH",
+		Short: "Stream a checkpoint pass after pass, as an engine would",
+		Long: `Run acquires and releases every group in order, pass after pass, and shows
+what each pass took and what each tier served.`,
+		Example: "  tierctl run /models/llama --vram 8GiB --ram 16GiB --passes 10 --compute 2ms",
+		Args:    onePath,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var r runReport
+			err := flags.withEngine(cmd.Context(), con, args[0], func(e *engine) (err error) {
+				r, err = runPasses(cmd.Context(), con, e, passes, func(*tiered.Lease) error {
+					if compute == 0 {
+						return nil
+					}
+					return e.store.Device().Compute(e.stream, compute, 0, 0, 0)
+				})
+				return err
+			})
+			if err != nil {
+				return err
+			}
+			return con.print(r)
+		},
+	}
+	flags.define(cmd)
+	define(cmd, &passes, parseCount, "passes N", "how many times to go through the model (default 3)")
+	define(cmd, &compute, parseDuration, "compute DURATION", "device time to spend on each group, such as 2ms (default none)")
+	defineLogStats(cmd, &flags.logEvery)
+	return cmd
+}
+
+type runReport struct {
+	setup
+	Passes []pass         `json:"passes"`
+	Stats  stats.Snapshot `json:"stats"`
+}
+
+func runPasses(ctx context.Context, con *console, e *engine, passes int, visit func(*tiered.Lease) error) (runReport, error) {
+	r := runReport{setup: e.setup()}
+	bar := con.progress("streaming on "+r.Device, int64(passes)*r.Bytes)
+	defer bar.end()
+	for range passes {
+		p, err := e.pass(ctx, bar, visit)
+		if err != nil {
+			return r, err
+		}
+		r.Passes = append(r.Passes, p)
+	}
+	r.Stats = e.store.Stats()
+	return r, nil
+}
+
+func (r runReport) render(p *page) {
+	r.setup.render(p)
+	renderPasses(p, r.Passes)
+	renderTiers(p, r.Stats)
+}
+
+// renderPasses folds a long run's middle into one row. The first passes stay, since the store learns in them.
+func renderPasses(p *page, passes []pass) {
+	const most, first = 10, 3
+	rows := [][]string{{"PASS", "TIME", "UPLOADED", "FROM DISK"}}
+	for i := 0; i < len(passes); {
+		label, n := strconv.Itoa(i+1), 1
+		if i == first && len(passes) > most {
+			label, n = fmt.Sprintf("%d-%d, mean", i+1, len(passes)-1), len(passes)-1-first
+		}
+		m := meanPass(passes[i : i+n])
+		rows = append(rows, []string{label, brief(time.Duration(m.Seconds * 1e9)), size.Format(m.Uploaded), size.Format(m.Read)})
+		i += n
+	}
+	p.table("lrrr", rows)
+}
+
+func meanPass(passes []pass) pass {
+	var sum pass
+	for _, p := range passes {
+		sum = pass{sum.Seconds + p.Seconds, sum.Uploaded + p.Uploaded, sum.Read + p.Read}
+	}
+	n := int64(len(passes))
+	return pass{sum.Seconds / float64(n), sum.Uploaded / n, sum.Read / n}
+}

@@ -1,0 +1,102 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/internal/sysinfo"
+	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/tiered"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// simMemory is the size of the simulated device, unless the budget is larger.
+const simMemory = 4 << 30
+
+// storeFlags shape a store. The zero value gives the defaults.
+type storeFlags struct {
+	device    string
+	vram, ram size.Size
+	reads     nvme.Mode
+	simLink   int64
+	logEvery  time.Duration // for commands that call defineLogStats
+}
+
+func (f *storeFlags) define(cmd *cobra.Command) {
+	f.defineDevice(cmd, "auto (cuda:0 where a driver answers, else none), cuda:N, sim or none (default auto)")
+	define(cmd, &f.vram, parseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
+	define(cmd, &f.ram, parseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
+	define(cmd, &f.reads, parseReads, "reads MODE", "how files are read: auto, nomap or buffered (default auto)", "auto", "nomap", "buffered")
+	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, such as 25GB/s (default unlimited)")
+}
+
+func (f *storeFlags) defineDevice(cmd *cobra.Command, usage string) {
+	define(cmd, &f.device, parseDevice, "device NAME", usage, "auto", "cuda:0", "sim", "none")
+}
+
+// withStore opens the device and a store on it, and closes both after use.
+func (f *storeFlags) withStore(con *console, use func(*tiered.Store) error) error {
+	dev, err := f.openDevice()
+	if err != nil {
+		return err
+	}
+	return errors.Join(f.withStoreOn(con, dev, use), dev.Close())
+}
+
+// withStoreOn is withStore for a device that is open already, and stays so.
+func (f *storeFlags) withStoreOn(con *console, dev vram.Device, use func(*tiered.Store) error) error {
+	opts, err := f.options(con, dev)
+	if err != nil {
+		return err
+	}
+	store, err := tiered.Open(opts)
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(store), store.Close())
+}
+
+func (f *storeFlags) openDevice() (vram.Device, error) {
+	if f.device == "sim" {
+		return vram.NewSim(vram.SimOptions{Memory: max(simMemory, f.vram.Bytes), Link: float64(f.simLink)})
+	}
+	if f.simLink != 0 {
+		return nil, usagef("--sim-link needs --device sim")
+	}
+	return vram.Open(f.device)
+}
+
+func (f *storeFlags) options(con *console, dev vram.Device) (tiered.Options, error) {
+	if dev.Info().Host && f.vram != (size.Size{}) {
+		con.warn("--vram has no effect on the device none, where weights stay in RAM")
+	}
+	vramBytes, vramErr := resolve(f.vram, "--vram", func() (int64, error) {
+		_, total, err := dev.Memory()
+		return total, err
+	})
+	ramBytes, ramErr := resolve(f.ram, "--ram", func() (int64, error) {
+		mem, err := sysinfo.Memory()
+		return mem.Total, err
+	})
+	return tiered.Options{
+		Backend: dev, VRAM: vramBytes, RAM: ramBytes, Reads: f.reads,
+		Logger: con.logger(), LogEvery: f.logEvery,
+	}, cmp.Or(vramErr, ramErr)
+}
+
+// resolve returns a budget in bytes. It asks for the total only to take a percentage of it.
+func resolve(budget size.Size, flag string, total func() (int64, error)) (int64, error) {
+	if budget.Percent == 0 {
+		return budget.Bytes, nil
+	}
+	whole, err := total()
+	if err != nil {
+		return 0, fmt.Errorf("finding what %s %s is a share of: %w; give it in bytes", flag, budget, err)
+	}
+	return max(budget.Of(whole), 1), nil // zero would mean the default
+}

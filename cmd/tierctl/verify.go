@@ -1,0 +1,123 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/internal/text"
+	"github.com/tierstore/tierstore/tiered"
+)
+
+func verifyCommand(con *console) *cobra.Command {
+	var flags storeFlags
+	cmd := &cobra.Command{
+		Use:   "verify PATH",
+		Short: "Check that a store delivers a checkpoint's exact bytes",
+		Long: `Verify leases every group, reads it back from the top tier, and compares it with
+a plain read of the files. With --json it lists each tensor's SHA-256.`,
+		Example: "  tierctl verify /models/llama --vram 2GiB --ram 2GiB",
+		Args:    onePath,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var r verifyReport
+			err := flags.withEngine(cmd.Context(), con, args[0], func(e *engine) error {
+				files, err := openPlain(cmd.Context(), args[0])
+				if err != nil {
+					return err
+				}
+				r, err = verify(cmd.Context(), con, e, files.read)
+				return errors.Join(err, files.close())
+			})
+			if err != nil {
+				return err
+			}
+			return con.print(r)
+		},
+	}
+	flags.define(cmd)
+	return cmd
+}
+
+type verifyReport struct {
+	setup
+	Seconds float64  `json:"seconds"`
+	Tensors []digest `json:"tensors"`
+}
+
+func verify(ctx context.Context, con *console, e *engine, source original) (verifyReport, error) {
+	r := verifyReport{setup: e.setup()}
+	bar := con.progress("verifying on "+r.Device, r.Bytes)
+	defer bar.end()
+	c := newChecker(e.info.Tensors, source)
+	p, err := e.pass(ctx, bar, func(lease *tiered.Lease) error { return c.check(ctx, lease) })
+	if err != nil {
+		return r, fmt.Errorf("verifying on %s: %w", r.Device, err)
+	}
+	r.Seconds = p.Seconds
+	r.Tensors, err = c.digests()
+	return r, err
+}
+
+func (r verifyReport) render(p *page) {
+	r.setup.render(p)
+	p.linef("")
+	p.linef("Verified %s (%s) in %s: every byte matches the files.",
+		count(len(r.Tensors), "tensor"), size.Format(r.Bytes), brief(time.Duration(r.Seconds*1e9)))
+}
+
+// plainFiles reads a checkpoint through os.File, sharing only the header parser with the store.
+type plainFiles struct {
+	files   []plainFile
+	tensors map[string]*checkpoint.Tensor
+}
+
+type plainFile struct {
+	*os.File
+	size int64
+}
+
+func (f plainFile) Size() int64 { return f.size }
+
+func openPlain(ctx context.Context, path string) (*plainFiles, error) {
+	ckpt, files, err := checkpoint.Open(ctx, path, func(path string) (plainFile, error) {
+		info, err := os.Stat(path)
+		if err != nil {
+			return plainFile{}, err
+		}
+		f, err := os.Open(path)
+		return plainFile{f, info.Size()}, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	p := &plainFiles{files, make(map[string]*checkpoint.Tensor, len(ckpt.Tensors))}
+	for i, t := range ckpt.Tensors {
+		p.tensors[t.Name] = &ckpt.Tensors[i]
+	}
+	return p, nil
+}
+
+func (p *plainFiles) read(tensor string, off int64, dst []byte) error {
+	t, ok := p.tensors[tensor]
+	if !ok {
+		return fmt.Errorf(`tensor "%s" has left the checkpoint; try again when nothing is writing to it`, text.Safe(tensor))
+	}
+	f := p.files[t.File]
+	if _, err := f.ReadAt(dst, t.Offset+off); err != nil {
+		return fmt.Errorf("reading %s for comparison: %w; try again when nothing is writing to it", text.Safe(f.Name()), err)
+	}
+	return nil
+}
+
+func (p *plainFiles) close() (err error) {
+	for _, f := range p.files {
+		err = errors.Join(err, f.Close())
+	}
+	return err
+}
