@@ -73,6 +73,10 @@ func (c *Cursor) Hold(groups []*Group) bool {
 	for _, g := range groups {
 		g.model.dormant = false
 		c.policy.presume(g)
+		g.lastUse = c.policy.clock // or what was just woken would be overdue
+		for _, b := range g.blocks {
+			b.lastUse = g.lastUse
+		}
 	}
 	c.fetchPlaced(groups)
 	return true

@@ -131,10 +131,8 @@ func (l *Lease) await(ctx context.Context) (err error) {
 	var ends vram.Fences
 	for _, a := range l.arrivals {
 		for _, load := range a.loads {
-			select {
-			case <-load.queued:
-			case <-ctx.Done():
-				return context.Cause(ctx)
+			if err := load.wait(ctx); err != nil {
+				return err
 			}
 			if load.err != nil {
 				return l.explain(load.err)

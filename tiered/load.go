@@ -43,7 +43,7 @@ func (l *load) start(demand bool) {
 	switch reading := b.reading; {
 	case entry == nil:
 		b.read = b.source.Bytes()
-		move = func() (*vram.Fence, error) { return s.pipe.Stage(ctx, turn, b.source, b.bind) }
+		move = func() (*vram.Fence, error) { return l.consumer.lane.Stage(ctx, turn, b.source, b.bind) }
 	case reading == nil:
 		l.from = stats.RAM
 		upload := l.consumer.lane.Enqueue(turn, b.source.Len())
@@ -113,6 +113,27 @@ func (l *load) arrive() {
 	if l.block.load == l && l.end.Passed() {
 		l.block.load = nil
 	}
+}
+
+// wait waits until the load is queued or has failed.
+func (l *load) wait(ctx context.Context) error {
+	select {
+	case <-l.queued:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// abandonLoads abandons the unfinished loads that match, and returns one of them if there are any.
+func (s *Store) abandonLoads(matches func(*load) bool) (one *load) {
+	for l := range s.loads {
+		if matches(l) {
+			l.abandon()
+			one = l
+		}
+	}
+	return one
 }
 
 // want is called with Store.mu held, as is abandon.

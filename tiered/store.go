@@ -81,6 +81,8 @@ func Open(opts Options) (*Store, error) {
 	s.pool = vram.NewPool(dev, s.top, c)
 	s.pipe = pipeline.New(dev, s.ram, c)
 	s.policy = prefetch.New(s.policyBudget(), tiers{s})
+	s.ramShare = -1
+	s.shareRAM()
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	if opts.LogEvery > 0 {
 		s.stopLogging = stats.StartLogger(c, opts.Logger, opts.LogEvery)

@@ -16,7 +16,7 @@ func (m *Model) Unload(ctx context.Context) error {
 
 	s.mu.Lock()
 	listed := slices.Contains(s.models, m)
-	err := s.leasedError("the model "+quote(m.name), func(l *Lease) bool { return l.model == m })
+	err := m.leasedError()
 	if err == nil {
 		m.unloaded = true
 		s.serve()
@@ -48,6 +48,10 @@ func (m *Model) Unload(ctx context.Context) error {
 	s.counters.DropModel(m.name)
 	s.mu.Unlock()
 	return m.source.close()
+}
+
+func (m *Model) leasedError() error {
+	return m.store.leasedError("the model "+quote(m.name), func(l *Lease) bool { return l.model == m })
 }
 
 // forget takes the model out of both tiers and the policy.

@@ -57,12 +57,10 @@ func (s *Store) dismiss(w *waiter, err error) {
 // serve settles the waiters that can be settled. It is called whenever room may
 // have come free, or anything else that a waiter depends on has changed.
 func (s *Store) serve() {
+	s.drain()
 	for len(s.waiters) > 0 {
 		if !s.refuseOne() && !s.grantOne() && !s.breakDeadlock() {
-			// Blocks that are being fetched ahead hold room too.
-			for load := range s.loads {
-				load.abandon()
-			}
+			s.abandonLoads(func(*load) bool { return true }) // fetches ahead hold room too
 			return
 		}
 	}

@@ -159,12 +159,7 @@ func (p *Pool) bestVacant(b *Block, user *Stream) *slot {
 
 // grow adds a slab, in place of empty ones if need be, and returns its first slot.
 func (p *Pool) grow(k kind) *slot {
-	for s := range p.empty {
-		if p.mem.Free() >= k.slab {
-			break
-		}
-		p.doom(s)
-	}
+	p.shed(p.mem.Budget() - k.slab)
 	if p.mem.Free() < k.slab || p.mem.Charge(k.slab) != nil {
 		return nil
 	}
@@ -177,6 +172,22 @@ func (p *Pool) grow(k kind) *slot {
 		s.slots[i] = slot{slab: s, offset: int64(i) * k.slot, vacant: p.vacant[k].PushBack(&s.slots[i])}
 	}
 	return &s.slots[0]
+}
+
+// Shed takes empty slabs off the books until at most keep bytes are on them, or none is empty.
+func (p *Pool) Shed(keep int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.shed(keep)
+}
+
+func (p *Pool) shed(keep int64) {
+	for s := range p.empty {
+		if p.mem.Used() <= keep {
+			return
+		}
+		p.doom(s)
+	}
 }
 
 // doom takes an empty slab off the books.

@@ -213,18 +213,15 @@ func (p *Pool) destroy(ctx context.Context, s *slab) error {
 	return p.dev.Destroy(s.handle)
 }
 
-// Trim returns empty slabs to the driver, as soon as queued work has left
-// them, until the pool holds at most keep bytes or none is empty.
-func (p *Pool) Trim(ctx context.Context, keep int64) error {
-	p.mu.Lock()
-	for s := range p.empty {
-		if p.mem.Used() <= keep {
-			break
-		}
-		p.doom(s)
-	}
-	p.mu.Unlock()
+// Reap gives the driver back the slabs that were shed, as soon as queued work has left them.
+func (p *Pool) Reap(ctx context.Context) error {
 	return p.reapUntil(ctx, func() bool { return len(p.doomed) == 0 })
+}
+
+// Trim is Shed and then Reap.
+func (p *Pool) Trim(ctx context.Context, keep int64) error {
+	p.Shed(keep)
+	return p.Reap(ctx)
 }
 
 // Retire unmaps a freed block for good, once queued work has left its address.

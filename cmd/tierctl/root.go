@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"strings"
 
 	"github.com/spf13/cobra"
 )
@@ -41,7 +42,7 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	case err == nil:
 		return exitOK
 	case !started || errors.As(err, new(usageError)):
-		con.notef("%v\nRun '%s --help' for usage.", err, cmd.CommandPath())
+		con.notef("%s\nRun '%s --help' for usage.", strings.TrimSpace(err.Error()), cmd.CommandPath())
 		return exitUsage
 	case ctx.Err() != nil:
 		con.notef("interrupted")
@@ -73,10 +74,35 @@ func rootCommand(con *console) *cobra.Command {
 	root.Flags().BoolVar(&showVersion, "version", false, "print the version")
 	root.PersistentFlags().BoolVar(&con.json, "json", false, "print one JSON value on standard output")
 	root.AddCommand(
+		benchCommand(con),
+		completionCommand(con),
+		demoCommand(con),
+		inspectCommand(con),
 		runCommand(con),
 		verifyCommand(con),
 	)
+	refuseUnknownTopics(root)
 	return root
+}
+
+// refuseUnknownTopics makes "tierctl help nonsense" wrong usage, where cobra would exit 0.
+func refuseUnknownTopics(root *cobra.Command) {
+	root.InitDefaultHelpCmd()
+	for _, cmd := range root.Commands() {
+		if cmd.Name() == "help" {
+			cmd.Args = func(_ *cobra.Command, topic []string) error {
+				_, _, err := root.Find(topic)
+				return err
+			}
+		}
+	}
+}
+
+func noArgs(cmd *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return fmt.Errorf("%s takes no argument, but got %q", cmd.Name(), args[0])
+	}
+	return nil
 }
 
 // onePath accepts the arguments of a command that takes a checkpoint.

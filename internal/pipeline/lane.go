@@ -7,9 +7,10 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
-const (
+var (
+	binders int64 = 2
 	// maxPiece is the most that one copy carries.
-	maxPiece = 32 << 20
+	maxPiece int64 = 32 << 20
 	// prefetchBacklog is how much may be queued on a lane before prefetch holds
 	// back. A queued copy cannot be overtaken, so this bounds a demand's wait,
 	// to about 2 ms on PCIe 5, while it hides the host's delays.
@@ -23,11 +24,12 @@ type Lane struct {
 	consumer *vram.Stream
 	stream   lazyStream
 	link     gate
+	binding  gate // so that the first block of many is copied while the rest are mapped
 }
 
 // NewLane returns the lane of the consumer that works on the given stream, which may be nil.
 func (p *Pipeline) NewLane(consumer *vram.Stream) *Lane {
-	return &Lane{Pipeline: p, consumer: consumer, link: gate{capacity: prefetchBacklog, demandFree: true}}
+	return &Lane{Pipeline: p, consumer: consumer, link: gate{capacity: prefetchBacklog, demandFree: true}, binding: gate{capacity: binders}}
 }
 
 // Close waits for the lane's copies.
@@ -68,7 +70,7 @@ func (u *Upload) Run(ctx context.Context, src *ramcache.Entry, to Destination) (
 	if err := ticket.wait(ctx); err != nil {
 		return nil, err
 	}
-	stream, dst, err := l.prepare(ctx, to)
+	stream, dst, err := l.prepare(ctx, ticket.turn, to)
 	if err != nil {
 		return nil, err
 	}
@@ -96,12 +98,12 @@ func (u *Upload) Run(ctx context.Context, src *ramcache.Entry, to Destination) (
 
 // prepare orders the lane after the destination's former users. Only the lane's
 // own consumer is waited for on the device; others would hold up its later copies.
-func (l *Lane) prepare(ctx context.Context, to Destination) (*vram.Stream, vram.Ptr, error) {
+func (l *Lane) prepare(ctx context.Context, turn *Turn, to Destination) (*vram.Stream, vram.Ptr, error) {
 	stream, err := l.stream.get(l.Pipeline)
 	if err != nil {
 		return nil, 0, err
 	}
-	dst, fences, err := to(ctx)
+	dst, fences, err := l.bind(ctx, turn, to)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -118,15 +120,24 @@ func (l *Lane) prepare(ctx context.Context, to Destination) (*vram.Stream, vram.
 	return stream, dst, nil
 }
 
+func (l *Lane) bind(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, vram.Fences, error) {
+	ticket := l.binding.join(turn, 1)
+	defer ticket.leave()
+	if err := ticket.wait(ctx); err != nil {
+		return 0, nil, err
+	}
+	return to(ctx)
+}
+
 // Stage is Move to a destination. It waits on the host for the former users,
 // since a staging chunk must not sit behind somebody's kernel.
-func (p *Pipeline) Stage(ctx context.Context, turn *Turn, src Source, to Destination) (*vram.Fence, error) {
-	dst, fences, err := to(ctx)
+func (l *Lane) Stage(ctx context.Context, turn *Turn, src Source, to Destination) (*vram.Fence, error) {
+	dst, fences, err := l.bind(ctx, turn, to)
 	if err != nil {
 		return nil, err
 	}
 	if err := fences.Wait(ctx); err != nil {
 		return nil, err
 	}
-	return p.Move(ctx, turn, src, Target{Len: src.Len(), Device: dst})
+	return l.Move(ctx, turn, src, Target{Len: src.Len(), Device: dst})
 }

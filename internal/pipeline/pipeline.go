@@ -62,6 +62,7 @@ type Pipeline struct {
 	ram      *ramcache.Cache // nil if the device's memory is the host's
 	counters *stats.Counters
 
+	moving   sync.RWMutex // read-locked by whatever has chosen a chunk size
 	turns    atomic.Uint64
 	reading  gate
 	ring     *semaphore.Weighted
@@ -89,6 +90,8 @@ func (p *Pipeline) Move(ctx context.Context, turn *Turn, src Source, targets ...
 	job := move{Pipeline: p, src: src, targets: targets, chunk: maxChunk}
 	staged := len(targets) > 0 && targets[0].Host == nil && p.ram != nil
 	if staged {
+		p.moving.RLock()
+		defer p.moving.RUnlock()
 		// Powers of two, so that chunks are found again on the free lists.
 		job.chunk = min(ChunkFor(p.counters.RAM.Budget()), 1<<bits.Len64(uint64(max(src.Len(), minChunk)-1)))
 	}
@@ -174,6 +177,13 @@ func (m *move) stage(ctx context.Context, off int64) error {
 		m.last, chunk.busyUntil = end, end
 	}
 	return nil
+}
+
+// Paused runs do while nothing is being staged, so that it may change the RAM budget.
+func (p *Pipeline) Paused(do func()) {
+	p.moving.Lock()
+	defer p.moving.Unlock()
+	do()
 }
 
 // Close waits for the copies in flight.

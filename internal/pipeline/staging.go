@@ -76,6 +76,8 @@ func (p *Pipeline) readChunkBack(ctx context.Context, dst []byte, src vram.Ptr) 
 	if err != nil {
 		return 0, err
 	}
+	p.moving.RLock()
+	defer p.moving.RUnlock()
 	c, err := p.takeChunk(ctx, ChunkFor(p.counters.RAM.Budget()))
 	if err != nil {
 		return 0, err

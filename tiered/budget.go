@@ -1,0 +1,101 @@
+package tiered
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"strings"
+
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// SetVRAM changes the VRAM budget. When it returns nil, the driver has all that
+// was over the budget back, for the engine to use.
+//
+// If leases hold more than the budget, it frees all else and names them in an
+// [ErrLeased]. The budget stands even so, and the rest goes back as they are
+// released. A budget that the pins do not fit gives an [ErrTooLarge] and changes nothing.
+func (s *Store) SetVRAM(ctx context.Context, budget int64) error {
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.calls.Done()
+	if err := checkVRAM(s.dev, budget); err != nil || s.ram == nil {
+		return err
+	}
+	return s.setTop(ctx, budget)
+}
+
+// SetRAM changes the RAM budget. What copies in flight hold over it goes back
+// as they end. With the device none, it behaves as SetVRAM does with a GPU.
+func (s *Store) SetRAM(ctx context.Context, budget int64) error {
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.calls.Done()
+	if err := checkRAM(budget); err != nil {
+		return err
+	}
+	if s.ram == nil {
+		return s.setTop(ctx, budget)
+	}
+	s.pipe.Paused(func() {
+		s.ram.SetBudget(budget)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.policy.SetBudget(s.policyBudget())
+		s.shareRAM()
+	})
+	s.ram.SetBudget(budget) // again, for what the new plan let go of
+	return nil
+}
+
+func (s *Store) setTop(ctx context.Context, budget int64) error {
+	s.mu.Lock()
+	if needed := vram.Footprint(memoryOf(maps.Clone(s.pinned))); needed > budget {
+		s.mu.Unlock()
+		return &TooLargeError{Tier: strings.ToUpper(s.topTier.String()), Budget: budget, Needed: needed, what: "what is pinned", pinned: true}
+	}
+	s.top.SetBudget(budget)
+	s.policy.SetBudget(s.policyBudget())
+	s.shareRAM()
+	for s.serve(); s.top.Free() < 0; s.serve() {
+		underWay := s.abandonLoads(func(l *load) bool { return l.wanted == 0 })
+		if underWay == nil {
+			break
+		}
+		s.mu.Unlock()
+		if err := underWay.wait(ctx); err != nil {
+			return err
+		}
+		s.mu.Lock()
+	}
+	var leased error
+	if over := -s.top.Free(); over > 0 {
+		what := fmt.Sprintf("%s over the new budget of %s", size.Format(over), size.Format(s.top.Budget()))
+		leased = s.leasedError(what, func(*Lease) bool { return true })
+	}
+	s.mu.Unlock()
+	if err := s.pool.Reap(ctx); err != nil {
+		return err
+	}
+	return leased
+}
+
+// drain evicts down to a budget that has shrunk.
+func (s *Store) drain() {
+	if s.top.Free() >= 0 {
+		return
+	}
+	for s.pool.Shed(s.top.Budget()); s.top.Free() < 0 && s.policy.EvictOne(); {
+		continue
+	}
+	if !s.closed {
+		s.calls.Go(func() {
+			if err := s.pool.Reap(s.ctx); err != nil && s.ctx.Err() == nil {
+				s.opts.Logger.Warn("returning memory to the driver", "error", err)
+			}
+		})
+	}
+}

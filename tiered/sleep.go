@@ -1,0 +1,156 @@
+package tiered
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sort"
+
+	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/ramcache"
+	"github.com/tierstore/tierstore/stats"
+)
+
+// Sleep moves the model down to [stats.RAM] or [stats.NVMe], and returns its
+// device memory to the driver. Pinned groups stay where they are. RAM takes as
+// much as it has room for, and keeps it while running models do not need that.
+// With the device none, the model is in RAM already and only NVMe frees memory.
+//
+// A leased model gives an [ErrLeased]. A sleeping one can still be acquired.
+func (m *Model) Sleep(ctx context.Context, to stats.Tier) error {
+	s := m.store
+	if to != stats.RAM && to != stats.NVMe {
+		return fmt.Errorf("%w: a model sleeps in ram or nvme, not %s", ErrArgument, to)
+	}
+	if err := s.enter(); err != nil {
+		return err
+	}
+	defer s.calls.Done()
+	if to == s.topTier {
+		return nil
+	}
+	if err := m.leaveTop(ctx); err != nil {
+		return err
+	}
+	if err := s.pool.Trim(ctx, 0); err != nil || s.ram == nil {
+		return err
+	}
+	if to == stats.RAM {
+		return m.readIntoRAM(ctx)
+	}
+	for i := range m.blocks {
+		s.ram.Drop(m.blocks[i].key)
+	}
+	s.ram.Trim()
+	return nil
+}
+
+// leaveTop evicts the model, waiting out the loads that it has under way.
+func (m *Model) leaveTop(ctx context.Context) error {
+	s := m.store
+	for {
+		s.mu.Lock()
+		err := m.usable()
+		if err == nil {
+			err = m.leasedError()
+		}
+		var underWay *load
+		if err == nil {
+			m.policy.Sleep()
+			s.shareRAM()
+			underWay = s.abandonLoads(func(l *load) bool { return l.block.model == m })
+		}
+		s.mu.Unlock()
+		if underWay == nil {
+			return err
+		}
+		if err := underWay.wait(ctx); err != nil {
+			return err
+		}
+	}
+}
+
+// readIntoRAM reads from the files, since weights never change and the link is better left to others.
+func (m *Model) readIntoRAM(ctx context.Context) error {
+	s := m.store
+	s.mu.Lock()
+	if err := m.usable(); err != nil {
+		s.mu.Unlock()
+		return err
+	}
+	var reads []*read
+	room := s.ramShare
+	for i := range m.blocks {
+		b := &m.blocks[i]
+		if b.pins > 0 {
+			continue
+		}
+		if room -= ramcache.Cost(b.source.Len()); room < 0 || !s.cachesInRAM() {
+			break
+		}
+		if b.entry == nil && !s.ram.Has(b.key) && s.mayHold(b, pipeline.ChunkFor(s.counters.RAM.Budget())) {
+			s.fill(b, s.ram.Take(b.key, b.source.Len()), s.pipe.NewTurn(false))
+			b.read = 0 // no lease's doing
+		}
+		if b.reading != nil {
+			reads = append(reads, b.reading)
+		}
+	}
+	s.mu.Unlock()
+	for _, r := range reads {
+		if err := r.wait(ctx); err != nil && !errors.Is(err, errAbandoned) {
+			return err
+		}
+	}
+	return nil
+}
+
+// Wake brings the model to the top tier, and returns when it is there. Dense
+// groups come back at the addresses they had. If it does not all fit beside
+// what is leased and pinned, the dense groups come first, in order.
+func (m *Model) Wake(ctx context.Context) error {
+	return m.whileLoaded(ctx, m.fitting(), func(*Lease) {})
+}
+
+func (m *Model) fitting() (names []string) {
+	s := m.store
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	var leases []*Lease
+	for _, c := range s.consumers {
+		leases = append(leases, c.leases...)
+	}
+	var all []*group
+	for _, experts := range []bool{false, true} {
+		for i := range m.groups {
+			if m.groups[i].Expert == experts {
+				all = append(all, &m.groups[i])
+			}
+		}
+	}
+	tooMany := sort.Search(len(all)+1, func(n int) bool {
+		first := &Lease{model: m}
+		for _, g := range all[:n] {
+			first.groups = append(first.groups, g.policy)
+		}
+		return s.footprint(first, leases...) > s.top.Budget()
+	})
+	for _, g := range all[:max(tooMany-1, 0)] {
+		names = append(names, g.Name)
+	}
+	return names
+}
+
+// SetPriority says whose weights go first when room is needed: those of the
+// lowest priority, which is zero at first. Every model is still served, since
+// any acquire may evict whatever is neither leased nor pinned.
+func (m *Model) SetPriority(priority int) error {
+	s := m.store
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := m.usable(); err != nil {
+		return err
+	}
+	m.policy.SetPriority(priority)
+	return nil
+}
