@@ -74,7 +74,7 @@ func runPasses(ctx context.Context, con *console, e *engine, passes int, visit f
 func (r runReport) render(p *page) {
 	r.setup.render(p)
 	renderPasses(p, r.Passes)
-	renderTiers(p, r.Stats)
+	r.renderTiers(p)
 }
 
 // renderPasses folds a long run's middle into one row. The first passes stay, since the store learns in them.
@@ -86,18 +86,42 @@ func renderPasses(p *page, passes []pass) {
 		if i == first && len(passes) > most {
 			label, n = fmt.Sprintf("%d-%d, mean", i+1, len(passes)-1), len(passes)-1-first
 		}
-		m := meanPass(passes[i : i+n])
-		rows = append(rows, []string{label, brief(time.Duration(m.Seconds * 1e9)), size.Format(m.Uploaded), size.Format(m.Read)})
+		sum := total(passes[i : i+n])
+		mean := time.Duration(sum.Seconds * 1e9 / float64(n))
+		rows = append(rows, []string{label, brief(mean), size.Format(sum.Uploaded / int64(n)), size.Format(sum.Read / int64(n))})
 		i += n
 	}
 	p.table("lrrr", rows)
 }
 
-func meanPass(passes []pass) pass {
-	var sum pass
+func total(passes []pass) (sum pass) {
 	for _, p := range passes {
 		sum = pass{sum.Seconds + p.Seconds, sum.Uploaded + p.Uploaded, sum.Read + p.Read}
 	}
-	n := int64(len(passes))
-	return pass{sum.Seconds / float64(n), sum.Uploaded / n, sum.Read / n}
+	return sum
+}
+
+// renderTiers shows what each tier served. A fetch that ends in time is a hit
+// of the top tier, so only the bytes tell where the weights came from.
+func (r runReport) renderTiers(p *page) {
+	rows := [][]string{{"TIER", "SERVED", "HITS", "WAITED", "PEAK", "SPEED"}}
+	tier := func(name string, served int64, hits uint64, waited time.Duration, peak, speed string) {
+		rows = append(rows, []string{name, size.Format(max(served, 0)), strconv.FormatUint(hits, 10), brief(waited), peak, speed})
+	}
+	s, moved, leased := r.Stats, total(r.Passes), r.Bytes*int64(len(r.Passes))
+	if r.Device == "none" {
+		tier("RAM", leased-moved.Read, s.RAMHits, s.RAMStallTime, size.Format(s.RAMPeak), "-")
+	} else {
+		tier("VRAM", leased-moved.Uploaded, s.VRAMHits, s.VRAMStallTime, size.Format(s.VRAMPeak), "-")
+		tier("RAM", moved.Uploaded-moved.Read, s.RAMHits, s.RAMStallTime, size.Format(s.RAMPeak), speed(s.UploadGBps()))
+	}
+	tier("disk", moved.Read, s.NVMeHits, s.NVMeStallTime, "-", speed(s.NVMeGBps()))
+	p.table("lrrrrr", rows)
+}
+
+func speed(gbps float64) string {
+	if gbps == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.1f GB/s", gbps)
 }

@@ -32,7 +32,7 @@ a plain read of the files. With --json it lists each tensor's SHA-256.`,
 					return err
 				}
 				r, err = verify(cmd.Context(), con, e, files.read)
-				return errors.Join(err, files.close())
+				return errors.Join(err, files.Close())
 			})
 			if err != nil {
 				return err
@@ -115,7 +115,7 @@ func (p *plainFiles) read(tensor string, off int64, dst []byte) error {
 	return nil
 }
 
-func (p *plainFiles) close() (err error) {
+func (p *plainFiles) Close() (err error) {
 	for _, f := range p.files {
 		err = errors.Join(err, f.Close())
 	}
