@@ -20,6 +20,9 @@ func (s stamp) current() bool { return s.cursor != nil && s.cursor.scan == s.sca
 // Advance fetches ahead what is hinted or predicted, as far as there is room,
 // and gives up what no longer is. Call it after an acquire, a release or a hint.
 func (c *Cursor) Advance() {
+	if c.policy.absent == 0 && len(c.claims) == 0 {
+		return
+	}
 	predicted := c.predict()
 	c.scan++
 	if len(c.claims)+len(c.reads) > 0 {
@@ -124,8 +127,8 @@ func (p *Policy) presume(g *Group) {
 	period := max(g.model.firstPeriod(), 1)
 	g.usage = usage{cyclic: !g.sparse, lastUse: p.clock, period: period, longest: period, heat: p.pace.now - 1}
 	for _, b := range g.blocks {
-		if b.period == 0 && !b.queued {
-			b.usage = g.usage
+		if b.period == 0 {
+			b.setUsage(g.usage)
 		}
 	}
 }

@@ -156,7 +156,7 @@ func (c *Cursor) observe(groups []*Group) {
 	p := c.policy
 	p.clock++
 	p.pace.tick()
-	gap, verdict := c.history.add(groups, p.clock, p.groups)
+	gap, verdict := c.history.add(groups, p.clock, p.denseGroups)
 	for _, g := range groups {
 		m := g.model
 		if !m.used || m.dormant || p.clock-m.lastUse > lookahead && p.homeless(g) {

@@ -37,12 +37,12 @@ type step struct {
 }
 
 // add notes an acquire, and returns the time since the last one like it, or zero.
-func (h *history) add(groups []*Group, now int64, known uint64) (gap int64, v verdict) {
+func (h *history) add(groups []*Group, now int64, known int) (gap int64, v verdict) {
 	s := h.newStep(groups, now)
 	if len(s.groups) == 0 {
 		return 0, neither
 	}
-	if len(h.steps) >= max(minHistory, 4*int(known)) {
+	if len(h.steps) >= max(minHistory, 4*known) {
 		h.dropOlderHalf()
 	}
 	here := len(h.steps)

@@ -82,6 +82,7 @@ func (m *Model) AddBlock(bytes int64) *Block {
 	m.blocks = append(m.blocks, b)
 	m.bytes += bytes
 	p.bytes += bytes
+	p.absent++
 	p.replanSoon()
 	return b
 }
@@ -104,6 +105,7 @@ func (m *Model) AddGroup(blocks []*Block, sparse bool) *Group {
 	}
 	m.groups = append(m.groups, g)
 	if m.isSparse = m.isSparse || sparse; !sparse {
+		m.policy.denseGroups++
 		g.place = len(m.dense)
 		m.dense = append(m.dense, g)
 	}
@@ -155,6 +157,8 @@ func (m *Model) Remove() {
 		g.blocks = nil // histories go on naming the group for a while
 	}
 	p.bytes -= m.bytes
+	p.denseGroups -= len(m.dense)
+	p.absent -= len(m.blocks)
 	p.models = slices.DeleteFunc(p.models, func(other *Model) bool { return other == m })
 	m.blocks, m.groups, m.dense, m.bytes = nil, nil, nil, 0
 }

@@ -23,11 +23,13 @@ type Policy struct {
 	cursors []*Cursor
 	levels  []*level // by rising priority
 
-	bytes  int64 // of all blocks
-	held   int64
-	pinned int64
-	groups uint64
-	phase  float64
+	bytes       int64 // of all blocks
+	absent      int   // blocks that are not resident
+	held        int64
+	pinned      int64
+	groups      uint64 // ever added
+	denseGroups int
+	phase       float64
 
 	clock int64
 	pace  pace
@@ -49,7 +51,6 @@ func (p *Policy) SetBudget(budget Budget) {
 func (p *Policy) Hold(b *Block) {
 	if b.holds++; b.holds == 1 {
 		p.held += b.bytes
-		p.requeue(b)
 	}
 }
 
@@ -75,12 +76,15 @@ func (p *Policy) Unpin(b *Block) {
 	p.replanSoon()
 }
 
-// requeue puts b in the eviction queues or takes it out, as its state demands.
+func (b *Block) evictable() bool { return b.resident && b.holds == 0 && b.claim == nil }
+
+// requeue sees that an evictable block is queued. One that is merely held may
+// stay until it comes up, which spares a resident group's acquire all heap work.
 func (p *Policy) requeue(b *Block) {
-	switch evictable := b.resident && b.holds == 0 && b.claim == nil; {
-	case evictable && !b.queued:
+	switch {
+	case b.evictable() && !b.queued:
 		b.model.level.add(b)
-	case !evictable && b.queued:
+	case !b.resident && b.queued:
 		b.model.level.remove(b)
 	}
 }
@@ -88,6 +92,7 @@ func (p *Policy) requeue(b *Block) {
 // Drop evicts a resident block, even a held one, as after a failed fetch.
 func (p *Policy) Drop(b *Block) {
 	b.resident = false
+	p.absent++
 	if b.claim != nil {
 		b.claim.unclaim(b)
 	}
@@ -145,6 +150,7 @@ func (p *Policy) place(b *Block, f Fetcher, ahead bool) bool {
 		}
 	}
 	b.resident = true
+	p.absent--
 	if b.readAhead != nil {
 		b.readAhead.readBytes -= b.bytes
 		b.readAhead = nil

@@ -52,15 +52,15 @@ func (l *level) remove(b *Block) {
 // furthest returns the evictable block of the lowest priority whose next use is furthest off.
 func (p *Policy) furthest() *Block {
 	for _, l := range p.levels {
-		victim, distance := l.byPeriod.first(), 0.0
+		victim, distance := l.first(&l.byPeriod), 0.0
 		if victim != nil {
 			distance = float64(victim.period)
-			if b := l.byDue.first(); p.overdue(&b.usage, b.model) && float64(p.clock-b.lastUse) > distance {
+			if b := l.first(&l.byDue); p.overdue(&b.usage, b.model) && float64(p.clock-b.lastUse) > distance {
 				victim, distance = b, float64(p.clock-b.lastUse)
 			}
 		}
 		// A period is known only to within samePeriod, and no expert is needed more often than its layer.
-		if b := l.byHeat.first(); b != nil && p.pace.distance(b.heat)*samePeriod >= distance {
+		if b := l.first(&l.byHeat); b != nil && p.pace.distance(b.heat)*samePeriod >= distance {
 			victim = b
 		}
 		if victim != nil {
@@ -83,11 +83,21 @@ type heapItem struct {
 	block     *Block
 }
 
-func (h *blockHeap) first() *Block {
-	if len(h.items) == 0 {
-		return nil
+// first returns the first evictable block of one of the level's heaps, catching up on what changed since it was queued.
+func (l *level) first(h *blockHeap) *Block {
+	for len(h.items) > 0 {
+		top := &h.items[0]
+		switch key := h.key(top.block); {
+		case !top.block.evictable():
+			l.remove(top.block)
+		case key != top.key:
+			top.key = key
+			heap.Fix(h, 0)
+		default:
+			return top.block
+		}
 	}
-	return h.items[0].block
+	return nil
 }
 
 func (h *blockHeap) Len() int { return len(h.items) }

@@ -74,8 +74,16 @@ func (p *Policy) use(g *Group, gap, before int64, verdict verdict) {
 	g.used, g.lastUse, g.ahead = true, p.clock, false
 	g.cyclic = !g.sparse && g.confidence > doubted
 	for _, b := range g.blocks {
-		b.usage = g.usage
+		b.setUsage(g.usage)
 	}
+}
+
+// setUsage is for a block that is not evictable just now. The queues put up with keys that have risen, but no other change.
+func (b *Block) setUsage(u usage) {
+	if b.queued && (u.cyclic != b.cyclic || u.heat < b.heat || u.cyclic && (u.period != b.period || u.due() < b.due())) {
+		b.model.level.remove(b)
+	}
+	b.usage = u
 }
 
 // learnPeriod takes the shortest recent gap, so that one idle spell does not

@@ -65,11 +65,7 @@ func (s *Store) throughRAM(b *block, turn *pipeline.Turn) *ramcache.Entry {
 
 // readAhead gets b into RAM for a load that will come.
 func (s *Store) readAhead(b *block) bool {
-	budget := s.counters.RAM.Budget()
-	kept, _ := s.policy.PlannedRAM()
-	// What could not be read ahead needs the ring, so leave it some.
-	staging := max(min(pipeline.RingFor(budget), (budget-kept)/3), pipeline.ChunkFor(budget))
-	if b.entry == nil && s.mayHold(b, staging) && !s.hold(b, s.ram.Get(b.key)) {
+	if b.entry == nil && s.mayHold(b, s.ramStaging) && !s.hold(b, s.ram.Get(b.key)) {
 		s.fill(b, s.ram.Take(b.key, b.source.Len()), s.pipe.NewTurn(false))
 	}
 	b.wantedSoon = b.entry != nil
@@ -130,15 +126,33 @@ func (s *Store) letGo(b *block) {
 	b.entry, b.wantedSoon = nil, false
 }
 
-// shareRAM leaves the cache what neither the plan nor staging needs.
+// shareRAM divides what the plan does not keep between staging and the cache.
+// If they overdrew, they would keep unpinning each other's buffers.
 func (s *Store) shareRAM() {
 	if s.ram == nil {
 		return
 	}
-	budget := s.counters.RAM.Budget()
-	kept, readAhead := s.policy.PlannedRAM()
-	if share := max(budget-kept-readAhead-min(pipeline.RingFor(budget), budget/8), 0); share != s.ramShare {
-		s.ramShare = share
-		s.ram.SetShare(share)
+	division := ramDivision{budget: s.counters.RAM.Budget(), roomy: s.policy.Roomy()}
+	if division.kept, division.readAhead = s.policy.PlannedRAM(); division == s.ramDivision {
+		return
 	}
+	s.ramDivision = division
+	rest := division.budget - division.kept
+	staging := rest
+	if !division.roomy {
+		staging /= 3
+	}
+	s.ramStaging = s.pipe.SetRing(staging, division.budget)
+	if division.roomy { // only sleeping models want the cache, and they leave the ring idle
+		s.ramShare = rest - min(s.ramStaging, rest/8)
+	} else {
+		s.ramShare = max(rest-division.readAhead-s.ramStaging, 0)
+	}
+	s.ram.SetShare(s.ramShare)
+}
+
+// ramDivision is what shareRAM goes by.
+type ramDivision struct {
+	budget, kept, readAhead int64
+	roomy                   bool
 }

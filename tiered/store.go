@@ -49,7 +49,9 @@ type Store struct {
 	pinned       map[*block]struct{}
 	nextKey      ramcache.Key
 	ramHeld      int64 // by blocks' references
-	ramShare     int64 // last given to the cache
+	ramDivision  ramDivision
+	ramShare     int64 // the cache's
+	ramStaging   int64 // the ring's
 	grants       uint64
 	lastConsumer int
 }
@@ -81,7 +83,6 @@ func Open(opts Options) (*Store, error) {
 	s.pool = vram.NewPool(dev, s.top, c)
 	s.pipe = pipeline.New(dev, s.ram, c)
 	s.policy = prefetch.New(s.policyBudget(), tiers{s})
-	s.ramShare = -1
 	s.shareRAM()
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
 	if opts.LogEvery > 0 {

@@ -93,6 +93,7 @@ func (f *Fence) retire(err error) {
 		f.measured = err == nil
 	}
 	if began := f.uploadBegan; began != nil {
+		f.uploadBegan = nil // or each batch of fences would keep the one before
 		if f.measured && began.measured {
 			s.counters.UploadTime.Span(began.at, f.at)
 		} else {

@@ -11,6 +11,8 @@ import (
 const (
 	// sweepAfter is how many fences may be pending before a new one looks for fired events to reuse.
 	sweepAfter = 64
+	// fenceBatch is how many fences are allocated at a time.
+	fenceBatch = 16
 	// watchPatience bounds one wait for an event.
 	watchPatience = 5 * time.Millisecond
 	// awaitTries is how often in a row the device must fail before its work is taken for dead.
@@ -31,6 +33,7 @@ type Stream struct {
 	pending    int
 	recorded   uint64 // fences so far
 	awaited    uint64 // the newest fence that someone waits for
+	blank      []Fence
 	watching   bool
 	spare      map[bool][]Event // by whether they are timed
 }
@@ -71,7 +74,11 @@ func (s *Stream) record(timed bool) (*Fence, error) {
 			continue
 		}
 	}
-	f := &Fence{stream: s, seq: s.recorded + 1, timed: timed}
+	if len(s.blank) == 0 {
+		s.blank = make([]Fence, fenceBatch)
+	}
+	f := &s.blank[0]
+	f.stream, f.seq, f.timed, s.blank = s, s.recorded+1, timed, s.blank[1:]
 	if spare := s.spare[timed]; len(spare) > 0 {
 		f.event, s.spare[timed] = spare[len(spare)-1], spare[:len(spare)-1]
 	} else {

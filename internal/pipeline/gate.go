@@ -32,12 +32,12 @@ func (t *Turn) Promote() {
 
 // gate is a weighted semaphore that serves by turn.
 type gate struct {
-	capacity   int64
 	demandFree bool // demand passes at once, and only holds prefetch back
 
-	mu      sync.Mutex
-	inside  int64
-	waiting ticketHeap
+	mu       sync.Mutex
+	capacity int64
+	inside   int64
+	waiting  ticketHeap
 }
 
 type ticket struct {
@@ -58,6 +58,23 @@ func (g *gate) join(turn *Turn, weight int64) *ticket {
 	heap.Push(&g.waiting, t)
 	g.admit()
 	return t
+}
+
+func (g *gate) resize(capacity int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.capacity = capacity
+	g.admit()
+}
+
+// enter is join and wait. After an error there is nothing to leave.
+func (g *gate) enter(ctx context.Context, turn *Turn, weight int64) (*ticket, error) {
+	t := g.join(turn, weight)
+	if err := t.wait(ctx); err != nil {
+		t.leave()
+		return nil, err
+	}
+	return t, nil
 }
 
 func (g *gate) admit() {

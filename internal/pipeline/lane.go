@@ -121,11 +121,11 @@ func (l *Lane) prepare(ctx context.Context, turn *Turn, to Destination) (*vram.S
 }
 
 func (l *Lane) bind(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, vram.Fences, error) {
-	ticket := l.binding.join(turn, 1)
-	defer ticket.leave()
-	if err := ticket.wait(ctx); err != nil {
+	ticket, err := l.binding.enter(ctx, turn, 1)
+	if err != nil {
 		return 0, nil, err
 	}
+	defer ticket.leave()
 	return to(ctx)
 }
 

@@ -2,6 +2,7 @@ package pipeline
 
 import (
 	"context"
+	"math/bits"
 
 	"github.com/tierstore/tierstore/ramcache"
 	"github.com/tierstore/tierstore/vram"
@@ -9,36 +10,45 @@ import (
 
 // chunk is a borrowed staging buffer.
 type chunk struct {
+	ticket    *ticket
 	entry     *ramcache.Entry
-	mem       []byte
 	busyUntil *vram.Fence
 }
 
-func (p *Pipeline) takeChunk(ctx context.Context, size int64) (c *chunk, err error) {
-	if err := p.ring.Acquire(ctx, 1); err != nil {
-		return nil, context.Cause(ctx)
-	}
-	c = &chunk{}
-	if c.entry, err = p.ram.Scratch(ctx, size); err != nil {
-		p.ring.Release(1)
+// chunkSize is a power of two, so that chunks are found again on the free lists.
+// It holds for as long as p.moving is read-locked.
+func (p *Pipeline) chunkSize(total int64) int64 {
+	return min(ChunkFor(p.counters.RAM.Budget()), 1<<bits.Len64(uint64(max(total, minChunk)-1)))
+}
+
+func (p *Pipeline) takeChunk(ctx context.Context, turn *Turn, size int64) (*chunk, error) {
+	ticket, err := p.ring.enter(ctx, turn, max(size, min(ChunkFor(p.counters.RAM.Budget()), maxRing/maxChunks)))
+	if err != nil {
 		return nil, err
 	}
-	if c.mem, err = c.entry.Bytes(); err != nil {
-		p.giveBack(c)
+	entry, err := p.ram.Scratch(ctx, size)
+	if err != nil {
+		ticket.leave()
 		return nil, err
 	}
 	p.counters.TransientBytesRequested.Add(size)
-	if !c.entry.Pinned() {
+	return &chunk{ticket: ticket, entry: entry}, nil
+}
+
+// memory is slow the first time that a buffer is used.
+func (p *Pipeline) memory(c *chunk) ([]byte, error) {
+	mem, err := c.entry.Bytes()
+	if err == nil && !c.entry.Pinned() {
 		p.counters.FallbackDispatches.Inc()
 	}
-	return c, nil
+	return mem, err
 }
 
 // giveBack frees a chunk as soon as the device is done with it.
 func (p *Pipeline) giveBack(c *chunk) {
 	p.after(c.busyUntil, func() {
 		c.entry.Release()
-		p.ring.Release(1)
+		c.ticket.leave()
 	})
 }
 
@@ -78,12 +88,16 @@ func (p *Pipeline) readChunkBack(ctx context.Context, dst []byte, src vram.Ptr) 
 	}
 	p.moving.RLock()
 	defer p.moving.RUnlock()
-	c, err := p.takeChunk(ctx, ChunkFor(p.counters.RAM.Budget()))
+	c, err := p.takeChunk(ctx, p.NewTurn(true), p.chunkSize(maxChunk))
 	if err != nil {
 		return 0, err
 	}
 	defer p.giveBack(c)
-	mem := c.mem[:min(len(dst), len(c.mem))]
+	mem, err := p.memory(c)
+	if err != nil {
+		return 0, err
+	}
+	mem = mem[:min(len(dst), len(mem))]
 	if c.busyUntil, err = stream.Download(mem, src); err != nil {
 		return 0, err
 	}
@@ -92,20 +106,4 @@ func (p *Pipeline) readChunkBack(ctx context.Context, dst []byte, src vram.Ptr) 
 		return 0, err
 	}
 	return copy(dst, mem), nil
-}
-
-// Fill reads src into a RAM entry.
-func (p *Pipeline) Fill(ctx context.Context, turn *Turn, src Source, entry *ramcache.Entry) error {
-	// Making the entry's memory is work too, and must not crowd out earlier turns.
-	ticket := p.reading.join(turn, 1)
-	var mem []byte
-	err := ticket.wait(ctx)
-	if err == nil {
-		mem, err = entry.Bytes()
-	}
-	if ticket.leave(); err != nil {
-		return err
-	}
-	_, err = p.Move(ctx, turn, src, Target{Len: src.Len(), Host: mem})
-	return err
 }
