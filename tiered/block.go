@@ -64,6 +64,9 @@ func (t tiers) Rehome(pb *prefetch.Block) { t.tidyRAM(pb.Ref.(*block)) }
 type fetcher struct{ *Consumer }
 
 func (f fetcher) Place(pb *prefetch.Block) bool {
+	if f.packing {
+		return f.store.pool.TakePacked(pb.Ref.(*block).memory)
+	}
 	return f.store.pool.Take(pb.Ref.(*block).memory, f.stream)
 }
 

@@ -28,6 +28,7 @@ type Consumer struct {
 	cursor    *prefetch.Cursor
 	leases    []*Lease
 	waiting   int
+	packing   bool // for one grant, its blocks take the least room and not the idlest
 	closed    bool
 	accounted chan struct{} // closes when the latest acquire, and so every one, has been counted
 }

@@ -59,7 +59,7 @@ func (s *Store) dismiss(w *waiter, err error) {
 func (s *Store) serve() {
 	s.drain()
 	for len(s.waiters) > 0 {
-		if !s.refuseOne() && !s.grantOne() && !s.breakDeadlock() {
+		if !s.refuseOne() && !s.grantOne(false) && !s.breakDeadlock() {
 			s.abandonLoads(func(*load) bool { return true }) // fetches ahead hold room too
 			return
 		}
@@ -98,9 +98,12 @@ func (s *Store) eligible() []*waiter {
 	return s.waiters[:1]
 }
 
-func (s *Store) grantOne() bool {
+func (s *Store) grantOne(packed bool) bool {
 	for _, w := range s.eligible() {
-		if s.grant(w.lease) {
+		c := w.lease.consumer
+		c.packing = packed
+		granted := s.grant(w.lease)
+		if c.packing = false; granted {
 			for _, older := range s.waiters[:slices.Index(s.waiters, w)] {
 				older.overtaken++
 			}
@@ -125,6 +128,9 @@ func (s *Store) breakDeadlock() bool {
 	mayFit := func(w *waiter) bool { return len(stuck) == 0 || s.footprint(w.lease, stuck...) <= s.top.Budget() }
 	if moving && slices.ContainsFunc(s.eligible(), mayFit) {
 		return false
+	}
+	if s.grantOne(true) { // experts may have been spread over more slabs than they need
+		return true
 	}
 	victim := s.waiters[0]
 	for _, w := range s.waiters {

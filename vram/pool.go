@@ -122,7 +122,29 @@ func (p *Pool) Take(b *Block, user *Stream) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	s := p.bestVacant(b, user)
-	if s != nil && (p.mem.Free() < b.kind.slab || s.uses.clearFor(user)) {
+	if s != nil && p.mem.Free() >= b.kind.slab && !s.uses.clearFor(user) {
+		s = nil
+	}
+	return p.occupy(b, s)
+}
+
+// TakePacked is Take for when room matters more than waiting: it fills the slabs
+// in use before it starts another, as [Footprint] assumes.
+func (p *Pool) TakePacked(b *Block) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var s *slot
+	if slots := p.vacant[b.kind]; slots != nil {
+		for e := slots.Front(); e != nil && (s == nil || s.slab.taken == 0); e = e.Next() {
+			s = e.Value.(*slot)
+		}
+	}
+	return p.occupy(b, s)
+}
+
+// occupy puts b in a vacant slot or, if s is nil, in a new slab.
+func (p *Pool) occupy(b *Block, s *slot) bool {
+	if s != nil {
 		p.counters.PoolHits.Inc()
 	} else if s = p.grow(b.kind); s != nil {
 		p.counters.PoolMisses.Inc()
