@@ -73,6 +73,7 @@ type slab struct {
 	handle  Handle
 	made    bool
 	base    Ptr                 // of a floating slab
+	vacated Ptr                 // base once it is unmapped, until it is unreserved
 	aliases map[*Block]struct{} // fixed blocks that lead here; guarded by Pool.mapping
 }
 

@@ -201,14 +201,17 @@ func (p *Pool) destroy(ctx context.Context, s *slab) error {
 	if err := p.unmapAliases(s); err != nil {
 		return err
 	}
-	if base := s.base; base != 0 {
-		if err := p.dev.Unmap(base, s.kind.slab); err != nil {
+	if s.base != 0 {
+		if err := p.dev.Unmap(s.base, s.kind.slab); err != nil {
 			return err
 		}
-		s.base = 0
-		if err := p.dev.Unreserve(base, s.kind.slab); err != nil {
+		s.base, s.vacated = 0, s.base
+	}
+	if s.vacated != 0 {
+		if err := p.dev.Unreserve(s.vacated, s.kind.slab); err != nil {
 			return err
 		}
+		s.vacated = 0
 	}
 	return p.dev.Destroy(s.handle)
 }
