@@ -56,6 +56,10 @@ func (t tiers) Evict(pb *prefetch.Block) {
 		b.aheadFor.prefetched = false
 	}
 	b.load, b.filled, b.aheadFor, b.uploaded, b.read = nil, false, nil, 0, 0
+	if b.wantedSoon { // placed by an acquire that then failed; the policy no longer counts it as read ahead
+		b.wantedSoon = false
+		t.tidyRAM(b)
+	}
 }
 
 func (t tiers) Rehome(pb *prefetch.Block) { t.tidyRAM(pb.Ref.(*block)) }
