@@ -50,7 +50,7 @@ func TestEndings(t *testing.T) {
 			if time.Since(began) < time.Second {
 				t.Error("it returned while a kernel was running")
 			}
-			noError(t, seen.expect(r.stream, 0, r.data[tensor.Name]))
+			noError(t, seen.expect(r.stream, r.data[tensor.Name]))
 		})
 	}
 }
@@ -106,8 +106,7 @@ func TestModelsShareABudget(t *testing.T) {
 		a.pass()
 		b.pass()
 	}
-	held := b.acquire(layer(0))
-	defer held.Release()
+	b.hold(layer(0))
 	noError(t, a.model.Unload(t.Context()))
 	b.pass()
 }

@@ -79,7 +79,7 @@ func slowKernelInOneSlot(t *testing.T, dev vram.Device, expert, shared, fromRAM 
 	noError(t, lease.Release())
 	next.use("b")
 
-	noError(t, seen.expect(reader.stream, 0, reader.data["a"]))
+	noError(t, seen.expect(reader.stream, reader.data["a"]))
 	if read := reader.store.Stats().Sub(before).NVMeBytes; fromRAM != (read == 0) {
 		t.Errorf("read %d bytes from the file", read)
 	}
@@ -113,7 +113,7 @@ func TestCopy(t *testing.T) {
 		noError(t, dev.Compute(r.stream, 30*time.Millisecond, own.ptr, own.ptr+vram.Ptr(2*f.bytes), f.bytes))
 		noError(t, r.consumer.Copy(t.Context(), r.model, targets...))
 
-		err := own.expect(r.stream, 0, all)
+		err := own.expect(r.stream, all)
 		for _, target := range targets {
 			if target.Host != nil {
 				err = errors.Join(err, compare(fmt.Sprint(target.Tensor, target.Slice), target.Host, f.part(target.Part)))

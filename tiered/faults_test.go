@@ -67,7 +67,7 @@ func surviveFault(t *testing.T, f *fixture, call string, nth int64) bool {
 	retrying(func() error { return r.model.Pin(ctx, layer(0)) })
 	retrying(func() error { return r.model.Unload(ctx) })
 	failed := countdown.Swap(0) <= 0
-	noError(t, own.expect(r.stream, 0, f.data[name]))
+	noError(t, own.expect(r.stream, f.data[name]))
 	return failed
 }
 

@@ -101,6 +101,14 @@ func (r *rig) acquire(groups ...string) *tiered.Lease {
 	return l
 }
 
+// hold acquires the groups until the test ends.
+func (r *rig) hold(groups ...string) *tiered.Lease {
+	r.t.Helper()
+	l := r.acquire(groups...)
+	r.t.Cleanup(func() { noError(r.t, l.Release()) })
+	return l
+}
+
 // try acquires the groups, checks their bytes and releases them.
 func (r *rig) try(ctx context.Context, groups ...string) error {
 	l, err := r.consumer.Acquire(ctx, r.model, groups...)
@@ -140,11 +148,11 @@ func newBuffer(t *testing.T, dev vram.Device, size int64) *buffer {
 	return &buffer{dev, mem.Ptr, host}
 }
 
-// expect compares the bytes at off, as the work queued on stream leaves them.
-func (b *buffer) expect(stream vram.StreamID, off int64, want []byte) error {
+// expect compares the first bytes, as the work queued on stream leaves them.
+func (b *buffer) expect(stream vram.StreamID, want []byte) error {
 	got := b.host[:len(want)]
 	if len(got) > 0 {
-		if err := errors.Join(b.dev.Download(stream, got, b.ptr+vram.Ptr(off)), b.dev.Sync(stream)); err != nil {
+		if err := errors.Join(b.dev.Download(stream, got, b.ptr), b.dev.Sync(stream)); err != nil {
 			return err
 		}
 	}

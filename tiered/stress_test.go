@@ -120,7 +120,7 @@ func (w *worker) releaseUnderKernel(l *tiered.Lease) error {
 	return errors.Join(
 		w.dev.Compute(w.stream, time.Duration(w.IntN(2000))*time.Microsecond, w.seen.ptr, largest.Ptr, largest.Bytes),
 		w.release(0),
-		w.seen.expect(w.stream, 0, w.data[largest.Name]))
+		w.seen.expect(w.stream, w.data[largest.Name]))
 }
 
 // release releases all but the newest few leases.
