@@ -48,10 +48,11 @@ func (p *Policy) homeless(g *Group) bool {
 	return g.cyclic && len(g.blocks) > 0 && g.blocks[0].home == Unplanned && p.budget.RAM > 0 && !p.Roomy()
 }
 
-// Windows, in typical groups. The streaming window is smaller than planned,
-// so that no block is thought resident and then read from disk on every pass.
+// Windows, in typical groups. The streaming window is the group in use and one
+// ahead. The plan allows for a little more, so that no block is thought
+// resident and then read from disk on every pass.
 const (
-	plannedWindow    = 3
+	plannedWindow    = 2.25
 	plannedReadAhead = 2
 )
 
@@ -72,7 +73,7 @@ func (p *Policy) replan() {
 	}
 	top := p.budget.Top - p.pinned
 	if cycles > top {
-		top -= plannedWindow * typical
+		top -= int64(plannedWindow * float64(typical))
 	}
 	ram, readAhead := p.budget.RAM, min(plannedReadAhead*typical, p.budget.RAM/2)
 	if cycles > max(top, 0)+ram-typical {

@@ -7,10 +7,11 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
-var (
-	binders int64 = 2
+const (
+	// binders lets one block be mapped while another waits for its address.
+	binders = 2
 	// maxPiece is the most that one copy carries.
-	maxPiece int64 = 32 << 20
+	maxPiece = 32 << 20
 	// prefetchBacklog is how much may be queued on a lane before prefetch holds
 	// back. A queued copy cannot be overtaken, so this bounds a demand's wait,
 	// to about 2 ms on PCIe 5, while it hides the host's delays.

@@ -14,17 +14,17 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
-var (
+const (
 	// maxRead is one read. Smaller ones cost more calls; larger ones leave cores idle at a job's end.
-	maxRead int64 = 2 << 20
+	maxRead = 2 << 20
 	// readers is how many reads run at once: enough to fill a disk's queue, and
 	// to outrun the link when they come from the page cache.
-	readers int64 = 16
+	readers = 16
 	// maxChunk is one staging buffer and one copy. Driver calls do not run in
 	// parallel, and those of 2 MiB chunks held a first load to half the link.
-	maxChunk int64 = 16 << 20
+	maxChunk = 16 << 20
 	// maxRing is the most staging memory worth having.
-	maxRing int64 = 128 << 20
+	maxRing = 128 << 20
 )
 
 // maxChunks bounds the ring when chunks are small, since each has to be pinned.
