@@ -42,7 +42,7 @@ type Block struct {
 	// What its latest group knew when it was last used. They order the queues.
 	usage
 	queued  bool
-	inHeaps [2]int
+	inHeaps [2]int32
 }
 
 // Group is what a consumer acquires as one.

@@ -2,7 +2,6 @@ package prefetch
 
 import (
 	"cmp"
-	"container/heap"
 	"slices"
 )
 
@@ -32,20 +31,20 @@ func (p *Policy) levelOf(priority int) *level {
 func (l *level) add(b *Block) {
 	b.queued = true
 	if b.cyclic {
-		heap.Push(&l.byPeriod, b)
-		heap.Push(&l.byDue, b)
+		l.byPeriod.push(b)
+		l.byDue.push(b)
 	} else {
-		heap.Push(&l.byHeat, b)
+		l.byHeat.push(b)
 	}
 }
 
 func (l *level) remove(b *Block) {
 	b.queued = false
 	if b.cyclic {
-		heap.Remove(&l.byPeriod, b.inHeaps[0])
-		heap.Remove(&l.byDue, b.inHeaps[1])
+		l.byPeriod.remove(b)
+		l.byDue.remove(b)
 	} else {
-		heap.Remove(&l.byHeat, b.inHeaps[0])
+		l.byHeat.remove(b)
 	}
 }
 
@@ -70,19 +69,6 @@ func (p *Policy) furthest() *Block {
 	return nil
 }
 
-// blockHeap orders blocks by a key and then by rank, lowest first. It keeps
-// both beside the pointer, so that sifting compares without touching blocks.
-type blockHeap struct {
-	key   func(*Block) float64
-	slot  int // of Block.inHeaps
-	items []heapItem
-}
-
-type heapItem struct {
-	key, rank float64
-	block     *Block
-}
-
 // first returns the first evictable block of one of the level's heaps, catching up on what changed since it was queued.
 func (l *level) first(h *blockHeap) *Block {
 	for len(h.items) > 0 {
@@ -91,37 +77,10 @@ func (l *level) first(h *blockHeap) *Block {
 		case !top.block.evictable():
 			l.remove(top.block)
 		case key != top.key:
-			top.key = key
-			heap.Fix(h, 0)
+			h.settle(0, heapItem{key, top.rank, top.block})
 		default:
 			return top.block
 		}
 	}
 	return nil
-}
-
-func (h *blockHeap) Len() int { return len(h.items) }
-
-func (h *blockHeap) Less(i, j int) bool {
-	a, b := &h.items[i], &h.items[j]
-	return a.key < b.key || a.key == b.key && a.rank < b.rank
-}
-
-func (h *blockHeap) Swap(i, j int) {
-	h.items[i], h.items[j] = h.items[j], h.items[i]
-	h.items[i].block.inHeaps[h.slot], h.items[j].block.inHeaps[h.slot] = i, j
-}
-
-func (h *blockHeap) Push(x any) {
-	b := x.(*Block)
-	b.inHeaps[h.slot] = len(h.items)
-	h.items = append(h.items, heapItem{h.key(b), b.rank, b})
-}
-
-func (h *blockHeap) Pop() any {
-	last := len(h.items) - 1
-	b := h.items[last].block
-	h.items[last] = heapItem{}
-	h.items = h.items[:last]
-	return b
 }
