@@ -74,22 +74,24 @@ func TestCloseFailsWaitersAndLaterCalls(t *testing.T) {
 }
 
 func TestUnloadReturnsAllMemory(t *testing.T) {
-	dev := newSim(t, vram.SimOptions{})
-	r := newRig(t, transformer(t, unit, 6, 2), tiered.Options{Backend: dev, VRAM: 8 * unit, RAM: 12 * unit})
-	for range 2 {
-		r.pass()
-		r.pass()
-		noError(t, r.model.Pin(t.Context(), layer(0)))
-		noError(t, r.model.Unload(t.Context()))
-		free, total, err := dev.Memory()
-		noError(t, err)
-		// A staging chunk may yet be on its way back.
-		if s := r.store.Stats(); free != total || s.VRAMUsed != 0 || s.VRAMPinned != 0 || s.RAMUsed >= unit {
-			t.Errorf("the driver still lends %d bytes: %v", total-free, s)
+	synctest.Test(t, func(t *testing.T) {
+		dev := newSim(t, vram.SimOptions{})
+		r := newRig(t, transformer(t, unit, 6, 2), tiered.Options{Backend: dev, VRAM: 8 * unit, RAM: 12 * unit})
+		for range 2 {
+			r.pass()
+			r.pass()
+			noError(t, r.model.Pin(t.Context(), layer(0)))
+			settle() // staging chunks come back a moment after their copies
+			noError(t, r.model.Unload(t.Context()))
+			free, total, err := dev.Memory()
+			noError(t, err)
+			if s := r.store.Stats(); free != total || s.VRAMUsed != 0 || s.VRAMPinned != 0 || s.RAMUsed != 0 {
+				t.Errorf("the driver still lends %d bytes: %v", total-free, s)
+			}
+			r.model, err = r.store.Load(t.Context(), r.path)
+			noError(t, err)
 		}
-		r.model, err = r.store.Load(t.Context(), r.path)
-		noError(t, err)
-	}
+	})
 }
 
 func TestModelsShareABudget(t *testing.T) {
