@@ -24,6 +24,7 @@ type Cursor struct {
 	period  int64  // of the latest cyclic group
 	latest  *Group // the latest dense group
 	hints   []hint
+	active  int64 // when it last acquired or hinted
 
 	scan       int64
 	claims     []*Block // fetched ahead, in the order of need
@@ -49,8 +50,7 @@ func (p *Policy) NewCursor(f Fetcher) *Cursor {
 
 // Close gives up what was fetched ahead.
 func (c *Cursor) Close() {
-	c.scan++
-	c.abandon(func(*Block) bool { return true })
+	c.giveUp()
 	c.policy.cursors = slices.DeleteFunc(c.policy.cursors, func(other *Cursor) bool { return other == c })
 }
 
@@ -176,9 +176,30 @@ func (c *Cursor) observe(groups []*Group) {
 		}
 	}
 	c.ageHints(groups)
+	if c.active = p.clock; p.clock%idleCheck == 0 {
+		p.retireIdleCursors()
+	}
 	if p.clock >= p.plan.next {
 		p.replan()
 	}
+}
+
+// idleCheck is how often, in acquires, idle cursors are looked for.
+const idleCheck = 32
+
+// retireIdleCursors frees what was fetched for consumers that have stopped while others run.
+func (p *Policy) retireIdleCursors() {
+	for _, c := range p.cursors {
+		if p.clock-c.active > int64(2*p.denseGroups+8*len(p.cursors)) {
+			c.giveUp()
+		}
+	}
+}
+
+func (c *Cursor) giveUp() {
+	c.scan++
+	c.hints = nil
+	c.abandon(func(*Block) bool { return true })
 }
 
 // unclaim leaves b in c.claims, which the next scan tidies.

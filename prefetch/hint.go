@@ -20,6 +20,7 @@ func (c *Cursor) Hint(groups []*Group) {
 		c.hints = nil
 		return
 	}
+	c.active = c.policy.clock
 	for _, g := range groups {
 		g.model.dormant = false
 	}

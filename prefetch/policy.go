@@ -43,6 +43,11 @@ func New(budget Budget, tiers Tiers) *Policy { return &Policy{budget: budget, ti
 
 // SetBudget changes the budget. It evicts nothing: see EvictOne.
 func (p *Policy) SetBudget(budget Budget) {
+	if budget.RAM < p.budget.RAM {
+		for _, c := range p.cursors { // an idle one would sit on its reads for ever
+			c.abandon(func(b *Block) bool { return b.readAhead == c })
+		}
+	}
 	p.budget = budget
 	p.replan()
 }

@@ -37,7 +37,7 @@ func (l *Lease) acquire(ctx context.Context) error {
 		s.mu.Unlock()
 		return err
 	}
-	granted := len(s.waiters) == 0 && s.grant(l)
+	granted := len(s.waiters) == 0 && s.surelyFits(l) && s.grant(l)
 	if granted && len(l.arrivals) == 0 {
 		c.advance()
 		s.mu.Unlock()
@@ -65,6 +65,15 @@ func (l *Lease) acquire(ctx context.Context) error {
 		s.revoke(l)
 	}
 	return err
+}
+
+// surelyFits is a quick check that saves evicting for a lease that is then refused.
+func (s *Store) surelyFits(l *Lease) bool {
+	room := s.top.Budget() - s.top.Pinned.Load()
+	for g := range l.each {
+		room -= g.footprint
+	}
+	return room >= 0
 }
 
 // grant makes room for the lease and starts its loads, or changes nothing.

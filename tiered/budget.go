@@ -3,11 +3,9 @@ package tiered
 import (
 	"context"
 	"fmt"
-	"maps"
 	"strings"
 
 	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/vram"
 )
 
 // SetVRAM changes the VRAM budget. When it returns nil, the driver has all that
@@ -53,7 +51,7 @@ func (s *Store) SetRAM(ctx context.Context, budget int64) error {
 
 func (s *Store) setTop(ctx context.Context, budget int64) error {
 	s.mu.Lock()
-	if needed := vram.Footprint(memoryOf(maps.Clone(s.pinned))); needed > budget {
+	if needed := s.footprint(); needed > budget {
 		s.mu.Unlock()
 		return &TooLargeError{Tier: strings.ToUpper(s.topTier.String()), Budget: budget, Needed: needed, what: "what is pinned", pinned: true}
 	}

@@ -51,10 +51,11 @@ type Model struct {
 
 type group struct {
 	*layout.Group
-	blocks []*block
-	memory []*vram.Block
-	policy *prefetch.Group
-	byName func() map[string]int // item by name; -1 if several have it
+	blocks    []*block
+	memory    []*vram.Block
+	footprint int64
+	policy    *prefetch.Group
+	byName    func() map[string]int // item by name; -1 if several have it
 
 	// Guarded by Store.mu.
 	pinned     bool
@@ -129,6 +130,7 @@ func (m *Model) layOut(defined []Group) error {
 		for _, b := range g.Blocks {
 			g.blocks, g.memory = append(g.blocks, &m.blocks[b]), append(g.memory, m.blocks[b].memory)
 		}
+		g.footprint = vram.Footprint(g.memory)
 	}
 	return nil
 }
@@ -184,7 +186,7 @@ func (m *Model) Info() *Info {
 // LeastBudget returns the least budget of the top tier under which each group can be acquired by itself.
 func (m *Model) LeastBudget() (bytes int64) {
 	for i := range m.groups {
-		bytes = max(bytes, vram.Footprint(m.groups[i].memory))
+		bytes = max(bytes, m.groups[i].footprint)
 	}
 	return bytes
 }

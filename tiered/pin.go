@@ -7,8 +7,11 @@ import (
 )
 
 // Pin loads the groups, or with none named the whole model, and keeps them in
-// the top tier until Unpin or Unload. It is all or nothing, waits for room as
-// Acquire does, and does not nest. Using pinned groups still takes a lease.
+// the top tier until Unpin or Unload. It is all or nothing, and does not nest.
+// Using pinned groups still takes a lease.
+//
+// If leases fill the budget, Pin waits for their release. It cannot tell whose
+// they are, so release your own first.
 func (m *Model) Pin(ctx context.Context, groups ...string) error {
 	s := m.store
 	return m.whileLoaded(ctx, m.orAll(groups), func(l *Lease) {

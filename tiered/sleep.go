@@ -133,7 +133,7 @@ func (m *Model) fitting() (names []string) {
 		for _, g := range all[:n] {
 			first.groups = append(first.groups, g.policy)
 		}
-		return s.footprint(first, leases...) > s.top.Budget()
+		return s.footprint(append(leases, first)...) > s.top.Budget()
 	})
 	for _, g := range all[:max(tooMany-1, 0)] {
 		names = append(names, g.Name)

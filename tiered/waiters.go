@@ -3,7 +3,6 @@ package tiered
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -125,7 +124,7 @@ func (s *Store) breakDeadlock() bool {
 			moving = moving || len(c.leases) > 0
 		}
 	}
-	mayFit := func(w *waiter) bool { return len(stuck) == 0 || s.footprint(w.lease, stuck...) <= s.top.Budget() }
+	mayFit := func(w *waiter) bool { return len(stuck) == 0 || s.footprint(append(stuck, w.lease)...) <= s.top.Budget() }
 	if moving && slices.ContainsFunc(s.eligible(), mayFit) {
 		return false
 	}
@@ -138,8 +137,8 @@ func (s *Store) breakDeadlock() bool {
 			victim = w
 		}
 	}
-	s.dismiss(victim, fmt.Errorf("%w: %s needs %s of a %s budget, and the rest is held by %s; release a lease and try again, or raise the budget",
-		ErrBusy, victim.lease, size.Format(vram.Footprint(memoryOf(nil, victim.lease))), size.Format(s.top.Budget()), s.holders(stuck)))
+	s.dismiss(victim, fmt.Errorf("%w: %s does not fit the budget of %s beside %s; release a lease and try again, or raise the budget",
+		ErrBusy, victim.lease, size.Format(s.top.Budget()), s.holders(stuck)))
 	return true
 }
 
@@ -151,26 +150,22 @@ func (s *Store) holders(leases []*Lease) string {
 }
 
 // footprint returns the least budget that holds the leases beside the pins.
-func (s *Store) footprint(l *Lease, more ...*Lease) int64 {
-	return vram.Footprint(memoryOf(maps.Clone(s.pinned), append(more[:len(more):len(more)], l)...))
-}
-
-// memoryOf adds the leases' blocks to a set, which may be nil, and returns the memory of all in it.
-func memoryOf(set map[*block]struct{}, leases ...*Lease) (memory []*vram.Block) {
-	if set == nil {
-		set = map[*block]struct{}{}
+func (s *Store) footprint(leases ...*Lease) int64 {
+	var pinned, leased []*vram.Block
+	for b := range s.pinned {
+		pinned = append(pinned, b.memory)
 	}
+	seen := map[*block]bool{}
 	for _, l := range leases {
 		for g := range l.each {
 			for _, b := range g.blocks {
-				set[b] = struct{}{}
+				if b.pins == 0 && !seen[b] {
+					seen[b], leased = true, append(leased, b.memory)
+				}
 			}
 		}
 	}
-	for b := range set {
-		memory = append(memory, b.memory)
-	}
-	return memory
+	return s.pool.FootprintBeside(pinned, leased)
 }
 
 // leasedError names the outstanding leases that match, if there are any.

@@ -52,13 +52,30 @@ func Floating(size, granule int64) *Block {
 func (b *Block) Cost() int64 { return b.kind.share() }
 
 // Footprint returns the least budget that holds all the blocks at once.
-func Footprint(blocks []*Block) (bytes int64) {
-	counts := map[kind]int64{}
-	for _, b := range blocks {
-		counts[b.kind]++
+func Footprint(blocks []*Block) int64 { return footprint(map[kind]int64{}, blocks) }
+
+// FootprintBeside is Footprint beside other blocks, which are taken and stay in the slabs they are in.
+func (p *Pool) FootprintBeside(staying, blocks []*Block) (bytes int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	slabs, needed := map[*slab]bool{}, map[kind]int64{}
+	for _, b := range staying {
+		if needed[b.kind]++; !slabs[b.slot.slab] {
+			slabs[b.slot.slab] = true
+			needed[b.kind] -= b.kind.slots()
+			bytes += b.kind.slab
+		}
 	}
-	for k, n := range counts {
-		bytes += roundUp(n, k.slots()) / k.slots() * k.slab
+	return bytes + footprint(needed, blocks)
+}
+
+// footprint adds the blocks to a count of the slots needed, and returns the slabs for those.
+func footprint(needed map[kind]int64, blocks []*Block) (bytes int64) {
+	for _, b := range blocks {
+		needed[b.kind]++
+	}
+	for k, n := range needed {
+		bytes += roundUp(max(n, 0), k.slots()) / k.slots() * k.slab
 	}
 	return bytes
 }
