@@ -1,0 +1,119 @@
+package trace
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"unicode/utf8"
+)
+
+// Reader reads a trace as a stream.
+type Reader struct {
+	src      *bufio.Reader
+	line     int
+	buf      []byte
+	warnings []string
+}
+
+// NewReader returns a reader of the trace in src.
+func NewReader(src io.Reader) *Reader { return &Reader{src: bufio.NewReaderSize(src, 64<<10)} }
+
+// Warnings returns the signs so far that the trace ends before the run did.
+func (r *Reader) Warnings() []string { return r.warnings }
+
+// Read returns the next record, or [io.EOF]. A fault in the trace is an [*Error].
+func (r *Reader) Read() (Record, error) {
+	for {
+		text, ended, err := r.readLine()
+		if err != nil {
+			return Record{}, err
+		}
+		if len(text) == 0 {
+			continue
+		}
+		rec, err := parse(text)
+		switch {
+		case err != nil && !ended && cutShort(text):
+			r.warn("is cut short, as when the recorder is killed, and was left out")
+		case err != nil:
+			return Record{}, &Error{r.line, err}
+		case rec.Kind == stopped:
+			r.warn("says that recording stopped before the run did")
+		case rec.Kind != version:
+			rec.Line = r.line
+			return rec, nil
+		}
+	}
+}
+
+func (r *Reader) warn(what string) {
+	// One is enough, and a trace full of them must not fill memory.
+	if len(r.warnings) == 0 {
+		r.warnings = append(r.warnings, fmt.Sprintf("line %d %s", r.line, what))
+	}
+}
+
+// readLine returns the next line, trimmed, and whether a newline ended it.
+func (r *Reader) readLine() (text []byte, ended bool, err error) {
+	r.line++
+	r.buf = r.buf[:0]
+	for err = bufio.ErrBufferFull; errors.Is(err, bufio.ErrBufferFull); {
+		text, err = r.src.ReadSlice('\n')
+		r.buf = append(r.buf, text...)
+		if r.line == 1 {
+			if err := foreign(r.buf); err != nil {
+				return nil, false, &Error{r.line, err}
+			}
+		}
+		if len(r.buf) > MaxLine {
+			return nil, false, &Error{r.line, fmt.Errorf("it is longer than the limit of %d MiB; put each record on a line of its own", MaxLine>>20)}
+		}
+	}
+	if err != nil && (!errors.Is(err, io.EOF) || len(r.buf) == 0) {
+		return nil, false, err
+	}
+	// Joining files can leave a byte-order mark on any line.
+	return bytes.TrimSpace(bytes.TrimPrefix(r.buf, []byte("\uFEFF"))), err == nil, nil
+}
+
+// foreign names the encodings that a trace is likely to be found in, from its first bytes.
+func foreign(head []byte) error {
+	starts := func(magic string) bool { return bytes.HasPrefix(head, []byte(magic)) }
+	switch {
+	case starts("\xff\xfe\x00\x00"), starts("\x00\x00\xfe\xff"):
+		return errors.New("the trace is UTF-32; convert it with iconv -f UTF-32 -t UTF-8")
+	case starts("\xff\xfe"), starts("\xfe\xff"):
+		return errors.New("the trace is UTF-16; convert it with iconv -f UTF-16 -t UTF-8")
+	case starts("{\x00"):
+		return errors.New("the trace is UTF-16; convert it with iconv -f UTF-16LE -t UTF-8")
+	case starts("\x00{"):
+		return errors.New("the trace is UTF-16; convert it with iconv -f UTF-16BE -t UTF-8")
+	case starts("\x1f\x8b"):
+		return errors.New("the trace is compressed; pipe it through gzip -dc")
+	case starts("\x28\xb5\x2f\xfd"):
+		return errors.New("the trace is compressed; pipe it through zstd -dc")
+	}
+	return nil
+}
+
+// cutShort reports whether text is the beginning of a JSON object.
+func cutShort(text []byte) bool {
+	err := json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage))
+	return text[0] == '{' && errors.Is(err, io.ErrUnexpectedEOF)
+}
+
+// checkText refuses what encoding/json would misread or explain badly.
+func checkText(text []byte) error {
+	switch {
+	case text[0] != '{':
+		return fmt.Errorf("%.20q does not start a JSON object; a trace has one object on each line", text)
+	case !utf8.Valid(text):
+		return errors.New("it is not valid UTF-8; save the trace as UTF-8")
+	case bytes.Contains(text, []byte("}\r{")):
+		return errors.New("its records end in a carriage return alone; end lines with LF or CRLF")
+	}
+	return nil
+}
