@@ -14,10 +14,6 @@ const (
 	faultAround = 64 << 10
 )
 
-// copyBytes is the copy that every cached byte goes through. It must be Go or
-// Go assembly: a fault in C cannot be recovered.
-func copyBytes(dst, src []byte) { copy(dst, src) }
-
 // readMapped copies s from the mapping, and reports whether every page was there.
 func (f *File) readMapped(s Span) (ok bool) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))

@@ -1,0 +1,36 @@
+package nvme
+
+import (
+	"unsafe"
+
+	"golang.org/x/sys/cpu"
+)
+
+const (
+	cacheLine = 64
+	// streamStep is what one turn of streamBytes copies.
+	streamStep = 128
+	// minStreamed is the least that is better kept out of the caches.
+	minStreamed = 256 << 10
+)
+
+// streamBytes copies n bytes, a positive multiple of streamStep, to a dst aligned to a cache line.
+//
+//go:noescape
+func streamBytes(dst, src *byte, n int)
+
+// copyBytes is the copy that every cached byte goes through. It must be Go or
+// Go assembly: a fault in C cannot be recovered. Large copies use non-temporal
+// stores, which leave more of the memory's bandwidth to the device that reads them next.
+func copyBytes(dst, src []byte) {
+	n := min(len(dst), len(src))
+	if n < minStreamed || !cpu.X86.HasAVX2 {
+		copy(dst, src)
+		return
+	}
+	head := int(-uintptr(unsafe.Pointer(&dst[0])) % cacheLine)
+	end := n - (n-head)%streamStep
+	copy(dst[:head], src)
+	streamBytes(&dst[head], &src[head], end-head)
+	copy(dst[end:], src[end:])
+}
