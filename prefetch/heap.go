@@ -1,14 +1,13 @@
 package prefetch
 
-// fanOut is wide because each level that an item moves touches another block,
-// and with tens of thousands of them that is a cache miss.
+// fanOut is wide because each level that an item moves touches another block.
 const fanOut = 8
 
 // blockHeap orders blocks by a key and then by rank, lowest first. It keeps
 // both beside the pointer, so that comparing touches no block.
 type blockHeap struct {
 	key   func(*Block) float64
-	slot  int // of Block.inHeaps
+	slot  int // of Block.inQueues
 	items []heapItem
 }
 
@@ -31,7 +30,7 @@ func (h *blockHeap) remove(b *Block) {
 	last := h.items[end]
 	h.items[end], h.items = heapItem{}, h.items[:end]
 	if last.block != b {
-		h.settle(int(b.inHeaps[h.slot]), last)
+		h.settle(int(b.inQueues[h.slot]), last)
 	}
 }
 
@@ -57,5 +56,5 @@ func (h *blockHeap) settle(i int, item heapItem) {
 }
 
 func (h *blockHeap) put(i int, item heapItem) {
-	h.items[i], item.block.inHeaps[h.slot] = item, int32(i)
+	h.items[i], item.block.inQueues[h.slot] = item, int32(i)
 }

@@ -41,8 +41,9 @@ type Block struct {
 
 	// What its latest group knew when it was last used. They order the queues.
 	usage
-	queued  bool
-	inHeaps [2]int32
+	queued   bool
+	inQueues [2]int32
+	band     int64
 }
 
 // Group is what a consumer acquires as one.
@@ -52,6 +53,7 @@ type Group struct {
 
 	model  *Model
 	blocks []*Block
+	only   [1]*Block // backs blocks for an expert, to save a cache miss
 	bytes  int64
 	id     uint64
 	place  int // in model.dense
@@ -95,6 +97,9 @@ func (b *Block) Favor() { b.rank = math.Inf(1) }
 func (m *Model) AddGroup(blocks []*Block, sparse bool) *Group {
 	m.policy.groups++
 	g := &Group{model: m, blocks: blocks, sparse: sparse, id: mix(m.policy.groups), confidence: trusted}
+	if len(blocks) == 1 {
+		g.blocks = append(g.only[:0], blocks[0])
+	}
 	for _, b := range blocks {
 		g.bytes += b.bytes
 	}
@@ -154,7 +159,7 @@ func (m *Model) Remove() {
 	p := m.policy
 	m.Sleep()
 	for _, g := range m.groups {
-		g.blocks = nil // histories go on naming the group for a while
+		g.blocks, g.only[0] = nil, nil // histories go on naming the group for a while
 	}
 	p.bytes -= m.bytes
 	p.denseGroups -= len(m.dense)

@@ -10,7 +10,7 @@ type level struct {
 	priority int
 	byPeriod blockHeap // cyclic blocks
 	byDue    blockHeap // the same ones
-	byHeat   blockHeap // all others
+	byHeat   heatQueue // all others
 }
 
 func (p *Policy) levelOf(priority int) *level {
@@ -22,7 +22,6 @@ func (p *Policy) levelOf(priority int) *level {
 			priority: priority,
 			byPeriod: blockHeap{key: func(b *Block) float64 { return -float64(b.period) }},
 			byDue:    blockHeap{key: func(b *Block) float64 { return float64(b.due()) }, slot: 1},
-			byHeat:   blockHeap{key: func(b *Block) float64 { return b.heat }},
 		})
 	}
 	return p.levels[i]
@@ -59,7 +58,7 @@ func (p *Policy) furthest() *Block {
 			}
 		}
 		// A period is known only to within samePeriod, and no expert is needed more often than its layer.
-		if b := l.first(&l.byHeat); b != nil && p.pace.distance(b.heat)*samePeriod >= distance {
+		if b := l.coldest(); b != nil && p.pace.distance(b.heat)*samePeriod >= distance {
 			victim = b
 		}
 		if victim != nil {
