@@ -84,6 +84,8 @@ func (s *Store) grant(l *Lease) bool {
 		return false
 	}
 	s.shareRAM()
+	l.id = s.grants
+	s.trace.acquired(l)
 	l.index, c.leases = len(c.leases), append(c.leases, l)
 	for g := range l.each {
 		a := arrival{prefetched: g.prefetched, demanded: g.fetchedIn == s.grants}
@@ -119,6 +121,7 @@ func (s *Store) revoke(l *Lease) {
 		}
 	}
 	c.cursor.Release(l.groups)
+	s.trace.released(l)
 	last := len(c.leases) - 1
 	c.leases[l.index], c.leases[last].index = c.leases[last], l.index
 	c.leases[last], c.leases = nil, c.leases[:last]

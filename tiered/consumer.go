@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -84,6 +85,7 @@ func (c *Consumer) Prefetch(ctx context.Context, m *Model, groups ...string) err
 		return err
 	}
 	c.cursor.Hint(hinted)
+	s.trace.note(func(w *trace.Writer) { w.Hint(c.id, m.name, groups) })
 	c.advance()
 	return nil
 }
@@ -138,6 +140,9 @@ func (c *Consumer) Close() error {
 	}
 	c.closed = true
 	c.cursor.Close()
+	if c.stream != nil {
+		s.trace.note(func(w *trace.Writer) { w.EndConsumer(c.id) })
+	}
 	s.serve()
 	s.mu.Unlock()
 

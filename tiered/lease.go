@@ -22,6 +22,7 @@ type Lease struct {
 	fewGroups [2]*prefetch.Group // spares most leases an allocation
 
 	// Set by the grant.
+	id             uint64
 	index          int // in consumer.leases; guarded by Store.mu
 	arrivals       []arrival
 	uploaded, read int64

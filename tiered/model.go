@@ -23,6 +23,8 @@ type LoadOptions struct {
 	// Groups, in the order of a pass, replace those derived from tensor names.
 	// A tensor may be in several, or in none.
 	Groups []Group
+	// Priority is as for [Model.SetPriority].
+	Priority int
 }
 
 // Model is a checkpoint in a store. It is safe for concurrent use.
@@ -46,6 +48,7 @@ type Model struct {
 
 	// Guarded by Store.mu.
 	policy   *prefetch.Model
+	priority int
 	unloaded bool
 }
 
@@ -169,7 +172,10 @@ func (s *Store) register(m *Model, opts LoadOptions) error {
 	for i := range m.groups {
 		m.groups[i].policy, groups[i].Ref = groups[i], &m.groups[i]
 	}
+	m.priority = opts.Priority
+	m.policy.SetPriority(m.priority)
 	s.models = append(s.models, m)
+	s.trace.loaded(m)
 	return nil
 }
 

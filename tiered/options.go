@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"time"
 
@@ -37,6 +38,8 @@ type Options struct {
 	Logger *slog.Logger
 	// LogEvery, if positive, logs a snapshot at this interval and at Close.
 	LogEvery time.Duration
+	// Trace, if set, gets a trace of the store's whole life. See [Store.Record].
+	Trace io.Writer
 }
 
 // minRAM holds a few of the smallest staging chunks.

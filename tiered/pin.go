@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"github.com/tierstore/tierstore/internal/trace"
 )
 
 // Pin loads the groups, or with none named the whole model, and keeps them in
@@ -18,6 +20,7 @@ func (m *Model) Pin(ctx context.Context, groups ...string) error {
 		for g := range l.each {
 			s.pin(g)
 		}
+		s.trace.note(func(w *trace.Writer) { w.Pin(m.name, namesOf(l.groups)) })
 	})
 }
 
@@ -36,6 +39,7 @@ func (m *Model) Unpin(groups ...string) error {
 	for _, g := range named {
 		s.unpin(g.Ref.(*group))
 	}
+	s.trace.note(func(w *trace.Writer) { w.Unpin(m.name, namesOf(named)) })
 	s.serve()
 	return nil
 }

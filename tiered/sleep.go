@@ -7,6 +7,7 @@ import (
 	"sort"
 
 	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/ramcache"
 	"github.com/tierstore/tierstore/stats"
 )
@@ -57,6 +58,7 @@ func (m *Model) leaveTop(ctx context.Context) error {
 		var underWay *load
 		if err == nil {
 			m.policy.Sleep()
+			s.trace.note(func(w *trace.Writer) { w.Sleep(m.name) })
 			s.shareRAM()
 			underWay = s.abandonLoads(func(l *load) bool { return l.block.model == m })
 		}
@@ -109,7 +111,9 @@ func (m *Model) readIntoRAM(ctx context.Context) error {
 // groups come back at the addresses they had. If it does not all fit beside
 // what is leased and pinned, the dense groups come first, in order.
 func (m *Model) Wake(ctx context.Context) error {
-	return m.whileLoaded(ctx, m.fitting(), func(*Lease) {})
+	return m.whileLoaded(ctx, m.fitting(), func(l *Lease) {
+		m.store.trace.note(func(w *trace.Writer) { w.Wake(m.name, namesOf(l.groups)) })
+	})
 }
 
 func (m *Model) fitting() (names []string) {
@@ -151,6 +155,8 @@ func (m *Model) SetPriority(priority int) error {
 	if err := m.usable(); err != nil {
 		return err
 	}
+	m.priority = priority
 	m.policy.SetPriority(priority)
+	s.trace.note(func(w *trace.Writer) { w.Priority(m.name, priority) })
 	return nil
 }

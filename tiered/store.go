@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/ramcache"
 	"github.com/tierstore/tierstore/stats"
@@ -41,6 +42,7 @@ type Store struct {
 
 	mu           sync.Mutex
 	closed       bool
+	trace        recorder
 	policy       *prefetch.Policy
 	models       []*Model
 	consumers    []*Consumer
@@ -85,6 +87,9 @@ func Open(opts Options) (*Store, error) {
 	s.policy = prefetch.New(s.policyBudget(), tiers{s})
 	s.shareRAM()
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	if opts.Trace != nil {
+		s.trace.w = trace.NewWriter(opts.Trace)
+	}
 	if opts.LogEvery > 0 {
 		s.stopLogging = stats.StartLogger(c, opts.Logger, opts.LogEvery)
 	}
@@ -139,6 +144,7 @@ func (s *Store) Close() error {
 		err = errors.Join(err, s.ram.Close())
 	}
 	s.stopLogging()
+	err = errors.Join(err, s.stopRecording(nil))
 	s.freed = true
 	return errors.Join(err, s.closeDevice())
 }

@@ -3,6 +3,8 @@ package tiered
 import (
 	"context"
 	"slices"
+
+	"github.com/tierstore/tierstore/internal/trace"
 )
 
 // Unload unpins the model, waits for queued work that uses it, and returns its
@@ -17,7 +19,8 @@ func (m *Model) Unload(ctx context.Context) error {
 	s.mu.Lock()
 	listed := slices.Contains(s.models, m)
 	err := m.leasedError()
-	if err == nil {
+	if err == nil && !m.unloaded {
+		s.trace.note(func(w *trace.Writer) { w.Unload(m.name) })
 		m.unloaded = true
 		s.serve()
 	}

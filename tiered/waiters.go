@@ -124,7 +124,9 @@ func (s *Store) breakDeadlock() bool {
 			moving = moving || len(c.leases) > 0
 		}
 	}
-	mayFit := func(w *waiter) bool { return len(stuck) == 0 || s.footprint(append(stuck, w.lease)...) <= s.top.Budget() }
+	mayFit := func(w *waiter) bool {
+		return len(stuck) == 0 || s.footprint(append(stuck, w.lease)...) <= s.top.Budget()
+	}
 	if moving && slices.ContainsFunc(s.eligible(), mayFit) {
 		return false
 	}

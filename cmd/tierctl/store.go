@@ -4,12 +4,15 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
+	"os"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
+	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -24,6 +27,7 @@ type storeFlags struct {
 	vram, ram size.Size
 	reads     nvme.Mode
 	simLink   int64
+	trace     string
 	logEvery  time.Duration // for commands that call defineLogStats
 }
 
@@ -32,6 +36,7 @@ func (f *storeFlags) define(cmd *cobra.Command) {
 	define(cmd, &f.vram, parseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
 	define(cmd, &f.ram, parseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
 	define(cmd, &f.reads, parseReads, "reads MODE", "how files are read: auto, nomap or buffered (default auto)", "auto", "nomap", "buffered")
+	cmd.Flags().StringVar(&f.trace, "trace", "", "record a trace for simulate in `FILE`")
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, such as 25GB/s (default unlimited)")
 }
 
@@ -49,16 +54,42 @@ func (f *storeFlags) withStore(con *console, use func(*tiered.Store) error) erro
 }
 
 // withStoreOn is withStore for a device that is open already, and stays so.
-func (f *storeFlags) withStoreOn(con *console, dev vram.Device, use func(*tiered.Store) error) error {
+func (f *storeFlags) withStoreOn(con *console, dev vram.Device, use func(*tiered.Store) error) (err error) {
 	opts, err := f.options(con, dev)
 	if err != nil {
 		return err
+	}
+	if f.trace != "" {
+		file, openErr := createTrace(f.trace)
+		if openErr != nil {
+			return openErr
+		}
+		defer func() { err = errors.Join(err, file.Close()) }()
+		opts.Trace = file
 	}
 	store, err := tiered.Open(opts)
 	if err != nil {
 		return err
 	}
 	return errors.Join(use(store), store.Close())
+}
+
+// createTrace overwrites an earlier trace and nothing else: a slip of the hand could name the checkpoint.
+func createTrace(path string) (*os.File, error) {
+	if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && info.Size() > 0 && !isTrace(path) {
+		return nil, fmt.Errorf("--trace %s exists and is not a trace; remove it, or name another file", path)
+	}
+	return os.Create(path)
+}
+
+func isTrace(path string) bool {
+	file, err := os.Open(path)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	_, err = trace.NewReader(file).Read()
+	return err == nil || errors.Is(err, io.EOF)
 }
 
 func (f *storeFlags) openDevice() (vram.Device, error) {
