@@ -77,8 +77,11 @@ func rootCommand(con *console) *cobra.Command {
 		benchCommand(con),
 		completionCommand(con),
 		demoCommand(con),
+		doctorCommand(con),
 		inspectCommand(con),
+		planCommand(con),
 		runCommand(con),
+		simulateCommand(con),
 		verifyCommand(con),
 	)
 	refuseUnknownTopics(root)

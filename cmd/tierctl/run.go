@@ -23,7 +23,8 @@ func runCommand(con *console) *cobra.Command {
 		Use:   "run PATH",
 		Short: "Stream a checkpoint pass after pass, as an engine would",
 		Long: `Run acquires and releases every group in order, pass after pass, and shows
-what each pass took and what each tier served.`,
+what each pass took and what each tier served. It ends with a verdict: what
+limits a pass, and what more memory would buy.`,
 		Example: "  tierctl run /models/llama --vram 8GiB --ram 16GiB --passes 10 --compute 2ms",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -35,7 +36,15 @@ what each pass took and what each tier served.`,
 					}
 					return e.store.Device().Compute(e.stream, compute, 0, 0, 0)
 				})
-				return err
+				if err != nil {
+					return err
+				}
+				steady := r.Passes[min(warmPasses, passes):]
+				r.Verdict = judge(len(steady), total(steady).Seconds, r.Stats.Sub(r.warm), compute*time.Duration(r.groups))
+				if err := r.Verdict.advise(cmd.Context(), args[0], e.store.Device().Info(), r.setup); err != nil {
+					con.warn(fmt.Sprintf("cannot tell what more memory would buy: %v", err))
+				}
+				return cmd.Context().Err()
 			})
 			if err != nil {
 				return err
@@ -52,8 +61,11 @@ what each pass took and what each tier served.`,
 
 type runReport struct {
 	setup
-	Passes []pass         `json:"passes"`
-	Stats  stats.Snapshot `json:"stats"`
+	Passes  []pass         `json:"passes"`
+	Stats   stats.Snapshot `json:"stats"`
+	Verdict *verdict       `json:"verdict,omitempty"`
+
+	warm stats.Snapshot // as the steady passes began
 }
 
 func runPasses(ctx context.Context, con *console, e *engine, passes int, visit func(*tiered.Lease) error) (runReport, error) {
@@ -65,7 +77,9 @@ func runPasses(ctx context.Context, con *console, e *engine, passes int, visit f
 		if err != nil {
 			return r, err
 		}
-		r.Passes = append(r.Passes, p)
+		if r.Passes = append(r.Passes, p); len(r.Passes) == warmPasses {
+			r.warm = e.store.Stats()
+		}
 	}
 	r.Stats = e.store.Stats()
 	return r, nil
@@ -75,6 +89,9 @@ func (r runReport) render(p *page) {
 	r.setup.render(p)
 	renderPasses(p, r.Passes)
 	r.renderTiers(p)
+	if r.Verdict != nil {
+		r.Verdict.render(p, r.Device == "none")
+	}
 }
 
 // renderPasses folds a long run's middle into one row. The first passes stay, since the store learns in them.

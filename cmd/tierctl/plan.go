@@ -1,0 +1,160 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tierstore/tierstore/internal/cuda"
+	"github.com/tierstore/tierstore/internal/forecast"
+	"github.com/tierstore/tierstore/internal/probe"
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/tiered"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// gpuGranule is the step in which NVIDIA's GPUs give memory.
+const gpuGranule = 2 << 20
+
+type planFlags struct {
+	storeFlags
+	link, disk int64
+	measure    bool
+	experts    int
+}
+
+func planCommand(con *console) *cobra.Command {
+	var f planFlags
+	cmd := &cobra.Command{
+		Use:   "plan PATH",
+		Short: "Predict what lives where and what a pass moves, from headers alone",
+		Long: `Plan runs the store's own policy without moving a byte. It gives the least VRAM
+that works, what would live where, the bytes that a steady pass moves, and the
+most passes a second. With --vram in bytes it needs no GPU.`,
+		Example: "  tierctl plan /models/llama --vram 8GiB --ram 16GiB --link 25GB/s --disk 3GB/s",
+		Args:    onePath,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			r, err := f.plan(cmd.Context(), con, args[0])
+			if err != nil {
+				return err
+			}
+			return con.print(r)
+		},
+	}
+	f.defineDevice(cmd, "auto (a GPU if there is one or --vram is given, else none), cuda:N, sim or none (default auto)")
+	define(cmd, &f.vram, parseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
+	define(cmd, &f.ram, parseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
+	define(cmd, &f.link, parseRate, "link RATE", "speed of the link from RAM to the GPU, such as 25GB/s")
+	define(cmd, &f.disk, parseRate, "disk RATE", "speed of the disk, such as 3GB/s")
+	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, which stands for --link")
+	define(cmd, &f.experts, parseCount, "experts-per-token K", "make a pass one token that picks K experts a layer, uniformly (default every group)")
+	cmd.Flags().BoolVar(&f.measure, "measure", false, "measure the speeds that are not given")
+	return cmd
+}
+
+func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planReport, error) {
+	r := &planReport{Speeds: forecast.Speeds{Link: float64(cmp.Or(f.link, f.simLink)), Disk: float64(f.disk)}}
+	device, err := f.target(con, r)
+	if err != nil {
+		return nil, err
+	}
+	model, err := forecast.Open(ctx, path, device)
+	if err != nil {
+		return nil, err
+	}
+	con.warn(model.Warnings...)
+	r.Model, r.Bytes, r.groups, r.Device, r.DeviceModel = model.Name, model.Bytes, model.Groups(), device.Name, device.Model
+	r.Least, r.Resident, r.mixture = model.LeastBudget(), model.ResidentBudget(), model.Experts() > 0
+	switch {
+	case f.experts > 0 && !r.mixture:
+		con.warn("--experts-per-token has no effect on a model without routed experts")
+	case f.experts > model.Experts():
+		return nil, fmt.Errorf("%s has %s a layer, too few to pick %d; lower --experts-per-token", r.Model, count(model.Experts(), "expert"), f.experts)
+	default:
+		r.ExpertsPerToken = f.experts
+	}
+	if err := r.checkLeast(r.Least); err != nil {
+		return nil, err
+	}
+
+	scenario := forecast.Scenario{VRAM: r.VRAM, RAM: r.RAM, ExpertsPerToken: r.ExpertsPerToken}
+	if r.Forecast, err = model.Forecast(ctx, scenario); err != nil {
+		return nil, err
+	}
+	if r.QuietRAM, err = model.QuietRAM(ctx, scenario); err != nil {
+		return nil, err
+	}
+	if f.measure {
+		f.measureSpeeds(ctx, con, r, model.Files)
+	}
+	r.findLimit()
+	return r, ctx.Err()
+}
+
+func (f *storeFlags) automatic() bool { return f.device == "" || f.device == "auto" }
+
+// target returns the device to plan for, and puts in r the budgets that a store would take.
+//
+// Given VRAM in bytes, it leaves the GPU alone: there may be none, and its context would take memory.
+func (f *planFlags) target(con *console, r *planReport) (device vram.Info, err error) {
+	flags := f.storeFlags
+	onPaper := flags.vram.Bytes > 0 && f.device != "sim" && f.device != "none"
+	if onPaper {
+		flags.device, flags.vram = "none", size.Size{}
+	}
+	dev, err := flags.openDevice()
+	if errors.Is(err, vram.ErrNoDevice) {
+		return device, fmt.Errorf("%w; to plan for a GPU that is not here, give --vram in bytes", err)
+	} else if err != nil {
+		return device, err
+	}
+	defer func() { err = errors.Join(err, dev.Close()) }()
+	if device = dev.Info(); device.Host && f.automatic() && f.vram.Percent > 0 {
+		return device, fmt.Errorf("there is no GPU to take %s of; give --vram in bytes, such as 24GiB", f.vram)
+	}
+	err = flags.withStoreOn(con, dev, func(store *tiered.Store) error {
+		r.VRAM, r.RAM = store.Stats().VRAMBudget, store.Stats().RAMBudget
+		return nil
+	})
+	if onPaper {
+		r.VRAM, device = f.vram.Bytes, vram.Info{Name: "cuda:0", Model: "any GPU of that budget", Granule: gpuGranule}
+		if !f.automatic() && f.device != "cuda" {
+			device.Name = f.device
+		}
+		if _, err := cuda.Load(cuda.Library); err != nil {
+			r.Absent, device.Model = true, "there is no GPU here, so this plans for one"
+		}
+	}
+	return device, err
+}
+
+// measureSpeeds fills in the speeds that were not given. One that cannot be measured costs only a warning.
+func (f *planFlags) measureSpeeds(ctx context.Context, con *console, r *planReport, files []string) {
+	var err error
+	switch {
+	case r.Link > 0 || r.Device == "none":
+	case r.Absent:
+		con.warn("there is no GPU whose link could be measured; give --link")
+	default:
+		if r.Link, err = measureLink(r.Device); err != nil {
+			con.warn(fmt.Sprintf("cannot measure the link: %v; give --link", err))
+		}
+	}
+	if r.Disk == 0 {
+		if r.Disk, err = probe.DiskSpeed(ctx, files); err != nil && ctx.Err() == nil {
+			con.warn(fmt.Sprintf("cannot measure the disk: %v; give --disk", err))
+		}
+	}
+}
+
+func measureLink(device string) (float64, error) {
+	dev, err := vram.Open(device)
+	if err != nil {
+		return 0, err
+	}
+	speed, err := probe.LinkSpeed(dev)
+	return speed, errors.Join(err, dev.Close())
+}

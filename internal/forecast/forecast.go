@@ -1,0 +1,172 @@
+package forecast
+
+import (
+	"context"
+	"math"
+
+	"github.com/tierstore/tierstore/prefetch"
+)
+
+// Scenario is a pair of budgets and what a pass is.
+type Scenario struct {
+	VRAM, RAM int64
+	// ExpertsPerToken is how many experts each router picks in a pass, all
+	// equally likely. With zero, a pass takes every group, one at a time.
+	ExpertsPerToken int
+}
+
+// Traffic is the bytes that a steady pass moves.
+type Traffic struct {
+	Uploaded int64 `json:"uploaded_bytes_per_pass"`
+	Read     int64 `json:"nvme_bytes_per_pass"`
+}
+
+// Speeds are in bytes a second. Zero means unknown.
+type Speeds struct {
+	Link float64 `json:"link_bytes_per_sec,omitempty"`
+	Disk float64 `json:"disk_bytes_per_sec,omitempty"`
+}
+
+// Seconds returns how long the traffic keeps the link and the disk busy, or zero for an unknown speed.
+func (t Traffic) Seconds(s Speeds) (link, disk float64) {
+	if s.Link > 0 {
+		link = float64(t.Uploaded) / s.Link
+	}
+	if s.Disk > 0 {
+		disk = float64(t.Read) / s.Disk
+	}
+	return link, disk
+}
+
+// Placement divides bytes by the tier that a pass finds them in.
+type Placement struct {
+	VRAM int64 `json:"vram_bytes"`
+	RAM  int64 `json:"ram_bytes"`
+	Disk int64 `json:"disk_bytes"`
+}
+
+// Plus returns the sum of two placements.
+func (p Placement) Plus(q Placement) Placement {
+	return Placement{p.VRAM + q.VRAM, p.RAM + q.RAM, p.Disk + q.Disk}
+}
+
+// Group is where a group lives.
+type Group struct {
+	Name   string `json:"name"`
+	Bytes  int64  `json:"bytes"`
+	Expert bool   `json:"expert,omitempty"`
+	Placement
+}
+
+// Forecast is a store's steady state.
+type Forecast struct {
+	Traffic
+	Placement Placement `json:"placement"`
+	Groups    []Group   `json:"groups"`
+}
+
+// top returns the budget of the tier that leases point into.
+func (m *Model) top(s Scenario) int64 {
+	if m.device.Host {
+		return s.RAM
+	}
+	return s.VRAM
+}
+
+// Forecast returns the steady state of a store that holds this model alone. It
+// fails under a budget below [Model.LeastBudget].
+func (m *Model) Forecast(ctx context.Context, s Scenario) (*Forecast, error) {
+	flows := make([]flow, len(m.layout.Blocks))
+	if m.top(s) < m.ResidentBudget() {
+		d := m.newDryStore(s)
+		warm, steady := m.passes(s)
+		if err := d.run(ctx, warm); err != nil {
+			return nil, err
+		}
+		if err := d.run(ctx, steady); err != nil {
+			return nil, err
+		}
+		flows = d.flows(steady)
+	}
+	f := &Forecast{Traffic: m.traffic(flows), Groups: make([]Group, len(m.layout.Groups))}
+	for i := range f.Groups {
+		f.Groups[i] = m.place(i, flows)
+		f.Placement = f.Placement.Plus(f.Groups[i].Placement)
+	}
+	return f, nil
+}
+
+// passes returns how many passes it takes to settle, and how many to average after that.
+func (m *Model) passes(s Scenario) (warm, steady int) {
+	if s.ExpertsPerToken == 0 || m.Experts() == 0 {
+		return 3, 4
+	}
+	round := m.Experts() / s.ExpertsPerToken // in which an expert comes up once
+	return max(6*round, 32), max(2*round, 128)
+}
+
+// flow is how a block moves.
+type flow struct {
+	fetches  float64 // in a pass
+	absent   float64 // the share of its uses that find it outside the top tier
+	fromDisk float64 // the share of its fetches that RAM cannot serve
+}
+
+func (d *dryStore) flows(passes int) []flow {
+	flows, missRate := make([]flow, len(d.blocks)), d.cacheMissRate()
+	for i, b := range d.blocks {
+		f := &flows[i]
+		f.fetches = float64(b.fetches) / float64(passes)
+		f.absent = min(f.fetches, 1)
+		if d.model.layout.Blocks[i].Expert && d.scenario.ExpertsPerToken > 0 {
+			if f.absent = 1; b.policy.Resident() { // experts take turns, so one moment stands for all
+				f.absent = 0
+			}
+		}
+		switch b.policy.Home() {
+		case prefetch.RAM:
+		case prefetch.Disk:
+			f.fromDisk = 1
+		default:
+			f.fromDisk = missRate
+		}
+	}
+	return flows
+}
+
+func (m *Model) traffic(flows []flow) Traffic {
+	var uploaded, read float64
+	for i, f := range flows {
+		extents := m.layout.Blocks[i].Extents
+		read += f.fetches * f.fromDisk * float64(extents.Bytes())
+		if !m.device.Host {
+			uploaded += f.fetches * float64(extents.Len())
+		}
+	}
+	return Traffic{int64(math.Ceil(uploaded)), int64(math.Ceil(read))}
+}
+
+// place divides a group's bytes among the tiers, block by block.
+func (m *Model) place(group int, flows []flow) Group {
+	g, blockSize := &m.layout.Groups[group], m.layout.BlockSize
+	var absent, onDisk float64
+	add := func(block int, bytes int64) {
+		absent += flows[block].absent * float64(bytes)
+		onDisk += flows[block].absent * flows[block].fromDisk * float64(bytes)
+	}
+	for _, it := range g.Items {
+		for at, end := it.Offset, it.Offset+it.Bytes(); at < end; {
+			block, next := int(at/blockSize), min((at/blockSize+1)*blockSize, end)
+			if g.Expert {
+				block, next = g.Blocks[0], end
+			}
+			add(block, next-at)
+			at = next
+		}
+	}
+	p := Placement{VRAM: g.Bytes() - int64(absent), RAM: int64(absent) - int64(onDisk), Disk: int64(onDisk)}
+	if m.device.Host {
+		p.VRAM, p.RAM = 0, p.VRAM
+	}
+	return Group{g.Name, g.Bytes(), g.Expert, p}
+}

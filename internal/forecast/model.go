@@ -1,0 +1,105 @@
+package forecast
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/layout"
+	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// Model is a checkpoint laid out for a device. It holds no file open.
+type Model struct {
+	Name     string
+	Bytes    int64
+	Files    []string
+	Warnings []string
+
+	device vram.Info
+	layout *layout.Layout
+	steps  []step
+}
+
+// step is a dense group, or the experts that one router chooses from.
+type step struct {
+	first, count int // in the layout's groups
+	routed       bool
+}
+
+// Open reads a checkpoint's headers and lays it out for a device, which need not exist.
+func Open(ctx context.Context, path string, device vram.Info) (*Model, error) {
+	counters := stats.New(nil)
+	ckpt, files, err := checkpoint.Open(ctx, path, func(path string) (*nvme.File, error) {
+		return nvme.Open(path, nvme.Buffered, counters)
+	})
+	if err != nil {
+		return nil, err
+	}
+	m := &Model{Name: ckpt.Name, Warnings: ckpt.Warnings, device: device}
+	groups, err := layout.Derive(ckpt.Tensors)
+	for _, f := range files {
+		m.Files, err = append(m.Files, f.Name()), errors.Join(err, f.Close())
+	}
+	if err != nil {
+		return nil, err
+	}
+	for i := range ckpt.Tensors {
+		m.Bytes += ckpt.Tensors[i].Bytes
+	}
+	m.layout, m.steps = layout.New(ckpt.Tensors, groups, device.Granule), stepsOf(groups)
+	return m, nil
+}
+
+func stepsOf(groups []layout.Group) (steps []step) {
+	router := func(i int) string { return strings.TrimRight(groups[i].Name, "0123456789") }
+	for i, g := range groups {
+		if last := len(steps) - 1; g.Expert && last >= 0 && steps[last].routed && router(i-1) == router(i) {
+			steps[last].count++
+		} else {
+			steps = append(steps, step{i, 1, g.Expert})
+		}
+	}
+	return steps
+}
+
+// Groups returns the number of groups.
+func (m *Model) Groups() int { return len(m.layout.Groups) }
+
+// Experts returns the most experts that one router chooses from, or zero for a dense model.
+func (m *Model) Experts() (most int) {
+	for _, s := range m.steps {
+		if s.routed {
+			most = max(most, s.count)
+		}
+	}
+	return most
+}
+
+// LeastBudget returns the least budget of the top tier under which each group can be acquired by itself.
+func (m *Model) LeastBudget() (bytes int64) {
+	all := m.memory()
+	var own []*vram.Block
+	for _, g := range m.layout.Groups {
+		own = own[:0]
+		for _, b := range g.Blocks {
+			own = append(own, all[b])
+		}
+		bytes = max(bytes, vram.Footprint(own))
+	}
+	return bytes
+}
+
+// ResidentBudget returns the least budget of the top tier under which nothing streams.
+func (m *Model) ResidentBudget() int64 { return vram.Footprint(m.memory()) }
+
+func (m *Model) memory() []*vram.Block {
+	blocks := make([]*vram.Block, len(m.layout.Blocks))
+	for i := range blocks {
+		blocks[i] = m.layout.Memory(i, 0)
+	}
+	return blocks
+}

@@ -1,0 +1,72 @@
+package forecast
+
+import (
+	"context"
+
+	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/prefetch"
+	"github.com/tierstore/tierstore/ramcache"
+	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// PolicyBudget returns what a store's policy may plan with. Two staging chunks
+// stay out of the plan, and so does all of RAM where that is the device's memory.
+func PolicyBudget(device vram.Info, top, ram int64) prefetch.Budget {
+	if device.Integrated {
+		return prefetch.Budget{Top: top}
+	}
+	return prefetch.Budget{Top: top, RAM: ram - 2*pipeline.ChunkFor(ram)}
+}
+
+// cacheShare returns the RAM left to the cache by the plan and the staging ring, as a store divides it.
+func (d *dryStore) cacheShare() int64 {
+	if d.model.device.Integrated {
+		return 0
+	}
+	kept, readAhead := d.policy.PlannedRAM()
+	rest := d.scenario.RAM - kept
+	ring := pipeline.New(nil, nil, stats.New(nil)).SetRing(rest/3, d.scenario.RAM)
+	return max(rest-readAhead-ring, 0)
+}
+
+// cacheMissRate estimates how often the disk is read for a block that the plan leaves to the cache.
+// Blocks that were evicted only while the store was learning count too, since they linger there.
+func (d *dryStore) cacheMissRate() float64 {
+	var offered int64
+	for i, b := range d.blocks {
+		home, placed := b.policy.Home(), &d.model.layout.Blocks[i]
+		if home != prefetch.RAM && home != prefetch.Disk && (b.evicted || placed.Expert) {
+			offered += ramcache.Cost(placed.Extents.Len())
+		}
+	}
+	return max(1-float64(d.cacheShare())/float64(max(offered, 1)), 0)
+}
+
+// QuietRAM returns about the least RAM budget at which steady passes read
+// nothing from disk, given the rest of the scenario. It returns zero if RAM makes
+// no difference: nothing streams, or the GPU's memory is RAM already.
+func (m *Model) QuietRAM(ctx context.Context, s Scenario) (int64, error) {
+	resident := m.ResidentBudget()
+	switch {
+	case m.device.Host:
+		return resident, nil
+	case m.device.Integrated || s.VRAM >= resident:
+		return 0, nil
+	}
+	const precision = 200 // parts
+	loud, quiet := int64(0), 2*resident+1<<30
+	for quiet-loud > max(quiet/precision, m.device.Granule) {
+		s.RAM = loud + (quiet-loud)/2
+		f, err := m.Forecast(ctx, s)
+		switch {
+		case err != nil:
+			return 0, err
+		case f.Read == 0:
+			quiet = s.RAM
+		default:
+			loud = s.RAM
+		}
+	}
+	return quiet, nil
+}
