@@ -3,6 +3,7 @@ package tiered
 import (
 	"context"
 
+	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/ramcache"
@@ -35,13 +36,8 @@ func (r *read) wait(ctx context.Context) error {
 	}
 }
 
-// policyBudget keeps two staging chunks out of the plan.
 func (s *Store) policyBudget() prefetch.Budget {
-	budget := prefetch.Budget{Top: s.top.Budget()}
-	if ram := s.counters.RAM.Budget(); s.cachesInRAM() {
-		budget.RAM = ram - 2*pipeline.ChunkFor(ram)
-	}
-	return budget
+	return forecast.PolicyBudget(s.dev.Info(), s.top.Budget(), s.counters.RAM.Budget())
 }
 
 // cachesInRAM is false where the device's memory is RAM already.
