@@ -77,7 +77,7 @@ var faults = map[string]string{
 	`{"end": 1} {"end": 2}`:            "one whole object on each line",
 	"{\"end\": 1}\r{\"end\": 2}":       "carriage return",
 	"{\"sleep\": \"\xe9\"}":            "not valid UTF-8",
-	`{"aquire": ["a"]}`:                "needs one of the fields group, acquire",
+	`{"access": ["a"]}`:                "needs one of the fields group, acquire",
 	`{"acquire": [], "hint": []}`:      `both "acquire" and "hint"`,
 	`{"acquire": "a"}`:                 "a list of group names",
 	`{"acquire": [1]}`:                 "a name in quotes",
