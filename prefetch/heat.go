@@ -20,7 +20,7 @@ type band struct {
 	blocks []*Block
 }
 
-func bandOf(b *Block) int64 { return int64(math.Floor(b.heat * bandsPerHalfLife)) }
+func bandOf(b *Block) int64 { return int64(math.Floor(b.worth() * bandsPerHalfLife)) }
 
 func (q *heatQueue) find(number int64) int {
 	return sort.Search(len(q.bands), func(i int) bool { return q.bands[i].number >= number })
@@ -46,19 +46,9 @@ func (q *heatQueue) remove(b *Block) {
 	}
 }
 
-// coldest is level.first for the blocks that are not cyclic.
-func (l *level) coldest() *Block {
-	for q := &l.byHeat; len(q.bands) > 0; {
-		blocks := q.bands[0].blocks
-		switch b := blocks[len(blocks)-1]; {
-		case !b.evictable():
-			l.remove(b)
-		case bandOf(b) != b.band:
-			q.remove(b)
-			q.push(b)
-		default:
-			return b
-		}
+func (q *heatQueue) first() *Block {
+	if len(q.bands) == 0 {
+		return nil
 	}
-	return nil
+	return q.bands[0].blocks[len(q.bands[0].blocks)-1]
 }

@@ -41,6 +41,7 @@ type Block struct {
 
 	// What its latest group knew when it was last used. They order the queues.
 	usage
+	boosted  bool
 	queued   bool
 	inQueues [2]int32
 	band     int64
@@ -163,6 +164,7 @@ func (m *Model) Remove() {
 	}
 	p.bytes -= m.bytes
 	p.denseGroups -= len(m.dense)
+	p.recent = recentBlocks{}
 	p.absent -= len(m.blocks)
 	p.models = slices.DeleteFunc(p.models, func(other *Model) bool { return other == m })
 	m.blocks, m.groups, m.dense, m.bytes = nil, nil, nil, 0

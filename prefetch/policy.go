@@ -31,9 +31,10 @@ type Policy struct {
 	denseGroups int
 	phase       float64
 
-	clock int64
-	pace  pace
-	plan  plan
+	clock  int64
+	pace   pace
+	plan   plan
+	recent recentBlocks
 
 	spared []*Block // taken out of the queues for one decision
 }

@@ -202,6 +202,24 @@ func TestExpertsAreKeptByRecentFrequency(t *testing.T) {
 	atMost(t, "uploads, none of them a guess", r.uploaded, 2*(2*100+40))
 }
 
+func TestExpertsThatAreAllChosenKeepAPartResident(t *testing.T) {
+	for _, together := range []int{1, 8} {
+		r := newRig(200, 0)
+		experts := r.experts(400)
+		pass := func() {
+			for wave := range slices.Chunk(experts, together) {
+				r.use(0, wave...)
+			}
+		}
+		pass()
+		before := r.uploaded
+		for range 30 {
+			pass()
+		}
+		atMost(t, fmt.Sprint("a mean pass in waves of ", together), (r.uploaded-before)/30, 400-200+16)
+	}
+}
+
 func TestLayersBetweenExpertsStayACycle(t *testing.T) {
 	for _, labelled := range []bool{true, false} {
 		r := newRig(100, 0)
@@ -211,7 +229,7 @@ func TestLayersBetweenExpertsStayACycle(t *testing.T) {
 		}
 		for token := range 50 {
 			for i, layer := range dense {
-				if token > 5 && r.resident(layer) == 0 {
+				if token > 0 && r.resident(layer) == 0 {
 					t.Fatalf("labelled %t: layer %d was evicted for an expert", labelled, i)
 				}
 				r.use(0, layer)

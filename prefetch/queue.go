@@ -11,6 +11,7 @@ type level struct {
 	byPeriod blockHeap // cyclic blocks
 	byDue    blockHeap // the same ones
 	byHeat   heatQueue // all others
+	boosted  blockHeap // those of them with a bonus, oldest use first
 }
 
 func (p *Policy) levelOf(priority int) *level {
@@ -22,6 +23,7 @@ func (p *Policy) levelOf(priority int) *level {
 			priority: priority,
 			byPeriod: blockHeap{key: func(b *Block) float64 { return -float64(b.period) }},
 			byDue:    blockHeap{key: func(b *Block) float64 { return float64(b.due()) }, slot: 1},
+			boosted:  blockHeap{key: func(b *Block) float64 { return float64(b.lastUse) }, slot: 1},
 		})
 	}
 	return p.levels[i]
@@ -45,6 +47,10 @@ func (l *level) remove(b *Block) {
 	} else {
 		l.byHeat.remove(b)
 	}
+	if b.boosted {
+		b.boosted = false
+		l.boosted.remove(b)
+	}
 }
 
 // furthest returns the evictable block of the lowest priority whose next use is furthest off.
@@ -58,7 +64,7 @@ func (p *Policy) furthest() *Block {
 			}
 		}
 		// A period is known only to within samePeriod, and no expert is needed more often than its layer.
-		if b := l.coldest(); b != nil && p.pace.distance(b.heat)*samePeriod >= distance {
+		if b := p.leastLikely(l); b != nil && p.distance(b)*samePeriod >= distance {
 			victim = b
 		}
 		if victim != nil {

@@ -1,6 +1,7 @@
 package prefetch
 
 import (
+	"cmp"
 	"math"
 	"slices"
 )
@@ -49,9 +50,10 @@ func (p *pace) sample(gap int64) {
 	}
 }
 
-// distance returns the acquires between uses that a heat implies.
-func (p *pace) distance(heat float64) float64 {
-	return halfLife * max(p.pass, 1) / math.Ln2 * math.Exp2(p.now-heat)
+// distance returns the acquires between uses that a block's heat implies.
+func (p *Policy) distance(b *Block) float64 {
+	pass := cmp.Or(p.pace.pass, float64(2*p.denseGroups+1))
+	return halfLife * pass / math.Ln2 * math.Exp2(p.pace.now-b.heat)
 }
 
 // use notes an acquire of g. gap is the time since the same consumer last
@@ -74,7 +76,9 @@ func (p *Policy) use(g *Group, gap, before int64, verdict verdict) {
 	g.used, g.lastUse, g.ahead = true, p.clock, false
 	g.cyclic = !g.sparse && g.confidence > doubted
 	for _, b := range g.blocks {
-		b.setUsage(g.usage)
+		if b.setUsage(g.usage); !g.cyclic {
+			p.recent.add(b)
+		}
 	}
 }
 

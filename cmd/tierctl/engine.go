@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/tierstore/tierstore/internal/size"
@@ -44,19 +43,7 @@ func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path s
 }
 
 // checkFit refuses, before any work, a model whose pass would fail halfway.
-func (e *engine) checkFit() error {
-	s := e.setup()
-	tier, flag, budget := "VRAM", "--vram", s.VRAM
-	if e.store.Device().Info().Host {
-		tier, flag, budget = "RAM", "--ram", s.RAM
-	}
-	least := e.model.LeastBudget()
-	if least <= budget {
-		return nil
-	}
-	return fmt.Errorf("the largest group of %s can never fit the %s budget of %s on %s: the least budget that works is %d bytes; use %s %s",
-		s.Model, tier, size.Format(budget), s.Device, least, flag, size.FormatUp(least))
-}
+func (e *engine) checkFit() error { return e.setup().checkLeast(e.model.LeastBudget()) }
 
 // pass is what one walk over all the groups took.
 type pass struct {
