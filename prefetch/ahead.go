@@ -9,13 +9,16 @@ const (
 	maxGroupsAhead = 3
 )
 
-// stamp marks a block as expected, for as long as its cursor's scan is the latest.
-type stamp struct {
-	cursor *Cursor
-	scan   int64
+// newScan voids the cursor's marks on the blocks that it expected.
+func (c *Cursor) newScan() {
+	c.policy.scans++
+	c.scan = c.policy.scans
 }
 
-func (s stamp) current() bool { return s.cursor != nil && s.cursor.scan == s.scan }
+// expected reports whether some cursor will soon need b.
+func (p *Policy) expected(b *Block) bool {
+	return b.wanted > 0 && slices.ContainsFunc(p.cursors, func(c *Cursor) bool { return c.scan == b.wanted })
+}
 
 // Advance fetches ahead what is hinted or predicted, as far as there is room,
 // and gives up what no longer is. Call it after an acquire, a release or a hint.
@@ -24,14 +27,14 @@ func (c *Cursor) Advance() {
 		return
 	}
 	predicted := c.predict()
-	c.scan++
+	c.newScan()
 	if len(c.claims)+len(c.reads) > 0 {
 		c.markHinted()
 		for _, g := range predicted {
 			c.mark(g)
 		}
-		c.abandon(func(b *Block) bool { return b.wanted != stamp{c, c.scan} })
-		c.scan++
+		c.abandon(func(b *Block) bool { return b.wanted != c.scan })
+		c.newScan()
 	}
 	c.markHinted()
 	for _, h := range c.hints {
@@ -46,7 +49,7 @@ func (c *Cursor) Advance() {
 
 func (c *Cursor) mark(g *Group) {
 	for _, b := range g.blocks {
-		b.wanted = stamp{c, c.scan}
+		b.wanted = c.scan
 	}
 }
 

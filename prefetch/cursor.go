@@ -21,7 +21,7 @@ type Cursor struct {
 	policy  *Policy
 	fetcher Fetcher
 	history history
-	period  int64  // of the latest cyclic group
+	period  int32  // of the latest cyclic group
 	latest  *Group // the latest dense group
 	hints   []hint
 	active  int64 // when it last acquired or hinted
@@ -197,7 +197,7 @@ func (p *Policy) retireIdleCursors() {
 }
 
 func (c *Cursor) giveUp() {
-	c.scan++
+	c.newScan()
 	c.hints = nil
 	c.abandon(func(*Block) bool { return true })
 }

@@ -12,8 +12,9 @@ type blockHeap struct {
 }
 
 type heapItem struct {
-	key, rank float64
-	block     *Block
+	key   float64
+	rank  float32
+	block *Block
 }
 
 func (a *heapItem) before(b *heapItem) bool {

@@ -20,31 +20,30 @@ type Model struct {
 	isSparse bool
 }
 
-// Block is the unit of placement.
+// Block is the unit of placement. It and Group each fit two cache lines: among
+// tens of thousands, a decision's cost is mostly its cache misses.
 type Block struct {
 	// Ref is the caller's.
 	Ref any
 
 	model *Model
 	bytes int64
-	phase float64 // in [0, 1), evenly spread over any run of blocks
-	rank  float64 // within a cycle, lower ranks are streamed and higher ones stay
-	home  Home
-	round int64 // the plan that last listed it
+	phase float32 // in [0, 1), evenly spread over any run of blocks
+	rank  float32 // within a cycle, lower ranks are streamed and higher ones stay
 
-	resident  bool
-	holds     int
-	pinned    bool
 	claim     *Cursor // fetched ahead for it, and not yet used
 	readAhead *Cursor // read into RAM for it, and not yet placed
-	wanted    stamp
+	wanted    int64   // the scan that last expected it
 
-	// What its latest group knew when it was last used. They order the queues.
-	usage
-	boosted  bool
-	queued   bool
-	inQueues [2]int32
+	usage    // its latest group's, as of its last use
 	band     int64
+	inQueues [2]int32
+
+	holds    int32
+	home     Home
+	listed   bool // in the plan being made
+	resident bool
+	pinned   bool
 }
 
 // Group is what a consumer acquires as one.
@@ -54,16 +53,17 @@ type Group struct {
 
 	model  *Model
 	blocks []*Block
-	only   [1]*Block // backs blocks for an expert, to save a cache miss
+	only   [1]*Block // backs blocks, if there is one
 	bytes  int64
 	id     uint64
-	place  int // in model.dense
-	sparse bool
 
 	usage
+	gaps  [3]int32 // between its latest uses
+	place int32    // in model.dense
+
+	confidence int8
+	sparse     bool
 	used       bool
-	gaps       [3]int64 // between its latest uses
-	confidence int
 	ahead      bool // some of it has been fetched ahead
 }
 
@@ -81,7 +81,7 @@ const golden = 0.6180339887498949
 func (m *Model) AddBlock(bytes int64) *Block {
 	p := m.policy
 	p.phase = math.Mod(p.phase+golden, 1)
-	b := &Block{model: m, bytes: bytes, phase: p.phase}
+	b := &Block{model: m, bytes: bytes, phase: float32(p.phase)}
 	m.blocks = append(m.blocks, b)
 	m.bytes += bytes
 	p.bytes += bytes
@@ -91,7 +91,7 @@ func (m *Model) AddBlock(bytes int64) *Block {
 }
 
 // Favor makes a new block the last of its cycle to be streamed.
-func (b *Block) Favor() { b.rank = math.Inf(1) }
+func (b *Block) Favor() { b.rank = math.MaxFloat32 }
 
 // AddGroup adds a group of the model's blocks, which other groups may share.
 // A sparse group is one that is chosen by the data, as an expert is.
@@ -107,12 +107,12 @@ func (m *Model) AddGroup(blocks []*Block, sparse bool) *Group {
 	for _, b := range blocks {
 		// Scaling by the group's size streams as many bytes of a large group as of
 		// a small one, which keeps the streaming window small.
-		b.rank = max(b.rank, b.phase*float64(g.bytes))
+		b.rank = max(b.rank, b.phase*float32(g.bytes))
 	}
 	m.groups = append(m.groups, g)
 	if m.isSparse = m.isSparse || sparse; !sparse {
 		m.policy.denseGroups++
-		g.place = len(m.dense)
+		g.place = int32(len(m.dense))
 		m.dense = append(m.dense, g)
 	}
 	return g

@@ -25,14 +25,13 @@ type plan struct {
 	ram       int64 // promised to blocks whose home is RAM
 	readAhead int64 // how much one cursor may read ahead
 	active    bool  // some block may have a home
-	round     int64
 	entries   []planEntry
 }
 
 type planEntry struct {
 	block    *Block
 	priority int
-	period   int64
+	period   int32
 }
 
 // PlannedRAM returns the bytes of RAM that cycles need for keeping, and for reading ahead.
@@ -69,7 +68,7 @@ func (p *Policy) replan() {
 
 	var cycles int64
 	for _, e := range entries {
-		cycles += e.block.bytes
+		cycles, e.block.listed = cycles+e.block.bytes, false
 	}
 	top := p.budget.Top - p.pinned
 	if cycles > top {
@@ -107,7 +106,6 @@ func (p *Policy) collectCycles() (groups, typical int64) {
 	var sizes []int64
 	for _, m := range p.models {
 		groups += int64(len(m.dense))
-		p.plan.round++
 		for _, g := range m.dense {
 			period, live := p.periodOf(g)
 			if !live || !planning {
@@ -115,15 +113,15 @@ func (p *Policy) collectCycles() (groups, typical int64) {
 			}
 			sizes = append(sizes, g.bytes)
 			for _, b := range g.blocks {
-				if b.round != p.plan.round && !b.pinned {
-					b.round = p.plan.round
+				if !b.listed && !b.pinned {
+					b.listed = true
 					p.plan.entries = append(p.plan.entries, planEntry{b, m.level.priority, period})
 				}
 			}
 		}
 		for _, g := range m.dense {
 			for _, b := range g.blocks {
-				if b.round != p.plan.round {
+				if !b.listed {
 					p.rehome(b, Unplanned)
 				}
 			}
@@ -133,15 +131,15 @@ func (p *Policy) collectCycles() (groups, typical int64) {
 }
 
 // periodOf reports whether g is in a live cycle. In a model's first pass, the groups still to come are.
-func (p *Policy) periodOf(g *Group) (period int64, live bool) {
+func (p *Policy) periodOf(g *Group) (period int32, live bool) {
 	m := g.model
 	if m.dormant || !m.used {
 		return 0, false
 	}
 	if !g.used {
-		return m.firstPeriod(), p.clock-m.firstUse <= 2*m.firstPeriod()
+		return m.firstPeriod(), p.clock-m.firstUse <= 2*int64(m.firstPeriod())
 	}
-	return g.period, g.cyclic && p.clock <= g.lastUse+2*g.longest
+	return g.period, g.cyclic && p.clock <= g.lastUse+2*int64(g.longest)
 }
 
 func (p *Policy) rehome(b *Block, home Home) {

@@ -31,6 +31,7 @@ type Policy struct {
 	denseGroups int
 	phase       float64
 
+	scans  int64
 	clock  int64
 	pace   pace
 	plan   plan
@@ -146,7 +147,7 @@ func (p *Policy) place(b *Block, f Fetcher, ahead bool) bool {
 			if ahead || !p.EvictOne() {
 				return false
 			}
-		case ahead && victim.wanted.current():
+		case ahead && p.expected(victim):
 			p.spare(victim)
 		case len(busy) < busyLookahead && f.Busy(victim):
 			p.spare(victim)

@@ -19,11 +19,14 @@ const (
 
 // usage is what is known of how often something is used.
 type usage struct {
-	cyclic  bool
 	lastUse int64
-	period  int64   // acquires between uses, the very same number for a whole cycle
-	longest int64   // the longest of the latest gaps
 	heat    float64 // log2 of the sum of 2^t over its uses, t in half-lives; it never needs decaying
+	period  int32   // acquires between uses, the very same number for a whole cycle
+	longest int32   // the longest of the latest gaps
+	cyclic  bool
+
+	// A block's own, here because there is room.
+	queued, boosted bool
 }
 
 // pace turns acquires into half-lives.
@@ -58,7 +61,7 @@ func (p *Policy) distance(b *Block) float64 {
 
 // use notes an acquire of g. gap is the time since the same consumer last
 // acquired it, if known, and before is the period of that consumer's last cyclic group.
-func (p *Policy) use(g *Group, gap, before int64, verdict verdict) {
+func (p *Policy) use(g *Group, gap int64, before int32, verdict verdict) {
 	if gap == 0 && g.used {
 		gap = p.clock - g.lastUse
 	}
@@ -70,8 +73,8 @@ func (p *Policy) use(g *Group, gap, before int64, verdict verdict) {
 	case gap > 0:
 		p.pace.sample(gap)
 		g.heat = p.pace.now + math.Log2(1+math.Exp2(g.heat-p.pace.now))
-		g.confidence = min(max(g.confidence+int(verdict), 0), trusted)
-		g.learnPeriod(gap, before)
+		g.confidence = min(max(g.confidence+int8(verdict), 0), trusted)
+		g.learnPeriod(int32(min(gap, math.MaxInt32)), before)
 	}
 	g.used, g.lastUse, g.ahead = true, p.clock, false
 	g.cyclic = !g.sparse && g.confidence > doubted
@@ -87,16 +90,17 @@ func (b *Block) setUsage(u usage) {
 	if b.queued && (u.cyclic != b.cyclic || u.heat < b.heat || u.cyclic && (u.period != b.period || u.due() < b.due())) {
 		b.model.level.remove(b)
 	}
+	u.queued, u.boosted = b.queued, b.boosted
 	b.usage = u
 }
 
 // learnPeriod takes the shortest recent gap, so that one idle spell does not
 // count, and snaps it to the cycle's so that jitter does not break ties.
-func (g *Group) learnPeriod(gap, before int64) {
+func (g *Group) learnPeriod(gap, before int32) {
 	if g.gaps[0] == 0 {
-		g.gaps = [3]int64{gap, gap, gap}
+		g.gaps = [3]int32{gap, gap, gap}
 	}
-	g.gaps = [3]int64{gap, g.gaps[0], g.gaps[1]}
+	g.gaps = [3]int32{gap, g.gaps[0], g.gaps[1]}
 	g.longest = slices.Max(g.gaps[:])
 	switch shortest := slices.Min(g.gaps[:]); {
 	case near(shortest, before):
@@ -106,23 +110,23 @@ func (g *Group) learnPeriod(gap, before int64) {
 	}
 }
 
-func near(a, b int64) bool { return float64(max(a, b)) <= samePeriod*float64(min(a, b)) }
+func near(a, b int32) bool { return float64(max(a, b)) <= samePeriod*float64(min(a, b)) }
 
 // firstPeriod guesses at a pass: each dense group once, and after each its experts.
-func (m *Model) firstPeriod() int64 {
+func (m *Model) firstPeriod() int32 {
 	if m.isSparse {
-		return 2 * int64(len(m.dense))
+		return 2 * int32(len(m.dense))
 	}
-	return int64(len(m.dense))
+	return int32(len(m.dense))
 }
 
 // due is the time after which a cyclic block may have been left behind.
-func (u *usage) due() int64 { return u.lastUse + u.longest + u.longest/8 }
+func (u *usage) due() int64 { return u.lastUse + int64(u.longest)*9/8 }
 
 // overdue is slower to give up on the model that is running, where a long pass is the likelier cause.
 func (p *Policy) overdue(u *usage, m *Model) bool {
 	if m.lastUse >= p.clock-1 {
-		return p.clock > u.lastUse+2*u.longest
+		return p.clock > u.lastUse+2*int64(u.longest)
 	}
 	return p.clock > u.due()
 }
