@@ -9,7 +9,7 @@ import (
 const (
 	cacheLine = 64
 	// streamStep is what one turn of streamBytes copies.
-	streamStep = 128
+	streamStep = 16 << 10
 	// minStreamed is the least that is better kept out of the caches.
 	minStreamed = 256 << 10
 )

@@ -2,11 +2,14 @@ package tiered
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/zeebo/xxh3"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/layout"
@@ -35,6 +38,7 @@ type GroupInfo struct {
 // them, so they may hold anything, terminal escapes included.
 type Info struct {
 	Name     string            `json:"name"`
+	Version  string            `json:"version"` // changes when any of the files does
 	Format   string            `json:"format"`
 	Files    []string          `json:"files"`
 	Bytes    int64             `json:"bytes"` // of all tensors
@@ -57,7 +61,9 @@ type Slice struct {
 	Start, Stop int64
 }
 
-// Group defines a group.
+// Group defines a group. Its parts lie in order, each at the next multiple of
+// 256 bytes, unless an earlier dense group has placed that whole tensor. So parts
+// whose sizes are multiples of 256 can be viewed as their concatenation.
 type Group struct {
 	Name  string
 	Parts []Part
@@ -77,11 +83,25 @@ func Inspect(ctx context.Context, path string) (*Info, error) {
 	return src.info(groups), errors.Join(err, src.close())
 }
 
-// source is an open checkpoint.
+// source is an open checkpoint, published weights, or both.
 type source struct {
 	*checkpoint.Checkpoint
-	files  []*nvme.File
-	byName func() map[string]int
+	files  []sourceFile
+	byName func() map[string]int // not to be called until all have joined
+}
+
+// sourceFile is an [nvme.File] or an [nvme.Entry].
+type sourceFile interface {
+	layout.File
+	Name() string
+	Version() string
+	Close() error
+}
+
+func newSource(ckpt *checkpoint.Checkpoint) *source {
+	src := &source{Checkpoint: ckpt}
+	src.byName = sync.OnceValue(src.index)
+	return src
 }
 
 func openSource(ctx context.Context, path string, mode nvme.Mode, c *stats.Counters) (*source, error) {
@@ -89,13 +109,33 @@ func openSource(ctx context.Context, path string, mode nvme.Mode, c *stats.Count
 	if err != nil {
 		return nil, err
 	}
-	return &source{Checkpoint: ckpt, files: files, byName: sync.OnceValue(func() map[string]int {
-		index := make(map[string]int, len(ckpt.Tensors))
-		for i := range ckpt.Tensors {
-			index[ckpt.Tensors[i].Name] = i
-		}
-		return index
-	})}, nil
+	src := newSource(ckpt)
+	for _, f := range files {
+		src.files = append(src.files, f)
+	}
+	return src, nil
+}
+
+func (src *source) index() map[string]int {
+	index := make(map[string]int, len(src.Tensors))
+	for i := range src.Tensors {
+		index[src.Tensors[i].Name] = i
+	}
+	return index
+}
+
+// version also covers which file each tensor is taken from, since an index can change that.
+func (src *source) version() string {
+	hash := xxh3.New()
+	for _, f := range src.files {
+		fmt.Fprintln(hash, f.Version())
+	}
+	var place []byte
+	for _, t := range src.Tensors {
+		place = binary.AppendVarint(binary.AppendVarint(place[:0], int64(t.File)), t.Offset)
+		_, _ = hash.Write(place)
+	}
+	return fmt.Sprintf("%x", hash.Sum128().Bytes())
 }
 
 func (src *source) close() (err error) {
@@ -107,7 +147,7 @@ func (src *source) close() (err error) {
 
 func (src *source) info(groups []layout.Group) *Info {
 	info := &Info{
-		Name: src.Name, Format: src.Format, Metadata: src.Metadata, Warnings: src.Warnings,
+		Name: src.Name, Version: src.version(), Format: src.Format, Metadata: src.Metadata, Warnings: src.Warnings,
 		Tensors: make([]TensorInfo, len(src.Tensors)),
 		Groups:  make([]GroupInfo, len(groups)),
 	}

@@ -12,9 +12,10 @@ import (
 
 // Test for these with [errors.Is]. The message around each gives the cause and the remedy.
 var (
-	// ErrClosed is returned by a store or consumer that was closed, or a model that was unloaded.
+	// ErrClosed is returned by a store, consumer or draft that was closed, or a model that was unloaded.
 	ErrClosed = errors.New("closed")
-	// ErrNotFound is returned for a group or tensor name that the model or lease lacks.
+	// ErrNotFound is returned for a group or tensor name that the model or lease
+	// lacks, and for a key whose weights must be published again.
 	ErrNotFound = errors.New("not found")
 	// ErrArgument is returned for options, names or slices that cannot be right.
 	ErrArgument = errors.New("invalid argument")
@@ -32,6 +33,15 @@ var (
 	ErrInvalidCheckpoint = checkpoint.ErrInvalid
 	// ErrChanged is returned when a file has been modified since Load.
 	ErrChanged = nvme.ErrChanged
+	// ErrDamaged is returned when published weights fail a checksum as they are
+	// read. They have been removed: unload the model and publish them again.
+	ErrDamaged = nvme.ErrDamaged
+	// ErrCacheFull is returned when the cache folder cannot make room for weights.
+	ErrCacheFull = nvme.ErrCacheFull
+	// ErrCacheUnwritable is returned when the cache folder cannot be made or changed.
+	ErrCacheUnwritable = nvme.ErrCacheUnwritable
+	// ErrCacheVersion is returned for a key that a newer tierstore published, in a format of its own.
+	ErrCacheVersion = nvme.ErrCacheVersion
 	// ErrNoDevice is returned by Open for a device that is not there.
 	ErrNoDevice = vram.ErrNoDevice
 	// ErrOutOfMemory is returned when others have taken device memory that the budget counts on.

@@ -18,13 +18,16 @@ import (
 // LoadOptions shape a model. The zero value works.
 type LoadOptions struct {
 	// Name is the model's in errors, metrics and traces. The default comes from
-	// the path, with a number added if the store has a model of that name.
+	// the path or key, with a number added if the store has a model of that name.
 	Name string
 	// Groups, in the order of a pass, replace those derived from tensor names.
 	// A tensor may be in several, or in none.
 	Groups []Group
 	// Priority is as for [Model.SetPriority].
 	Priority int
+	// With has keys of published weights, whose tensors join the checkpoint's.
+	// A name may occur only once. A missing key is an error as for [Store.Find].
+	With []string
 }
 
 // Model is a checkpoint in a store. It is safe for concurrent use.
@@ -83,8 +86,17 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 	if err != nil {
 		return nil, err
 	}
+	return s.adopt(ctx, src, opts)
+}
+
+// adopt makes a model of src, or closes it.
+func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Model, error) {
 	m := &Model{store: s, source: src}
-	if err = m.layOut(opts.Groups); err == nil {
+	err := s.joinPublished(ctx, src, opts.With)
+	if err == nil {
+		err = m.layOut(opts.Groups)
+	}
+	if err == nil {
 		err = s.register(m, opts)
 	}
 	if err != nil {

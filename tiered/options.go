@@ -11,6 +11,7 @@ import (
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -33,6 +34,13 @@ type Options struct {
 	// Reads says how files are read. The default maps what the page cache holds
 	// and reads the rest directly.
 	Reads nvme.Mode
+
+	// CacheDir is the folder of published weights, made when it is first written to.
+	// The default is $TIERSTORE_CACHE_DIR, and else tierstore in [os.UserCacheDir].
+	CacheDir string
+	// CacheSize is that folder's limit, in bytes. The default is half of its
+	// disk, or four fifths of what other files leave free if that is less.
+	CacheSize int64
 
 	// Logger gets warnings and snapshots. The default discards them.
 	Logger *slog.Logger
@@ -66,6 +74,9 @@ func (o *Options) openDevice() (dev vram.Device, closeDevice func() error, err e
 // complete fills in the defaults for dev and validates the result.
 func (o *Options) complete(dev vram.Device) error {
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
+	if o.CacheSize < 0 {
+		return fmt.Errorf("%w: the cache size is negative", ErrArgument)
+	}
 	info := dev.Info()
 	if o.RAM == 0 {
 		mem, err := sysinfo.Memory()
@@ -84,6 +95,10 @@ func (o *Options) complete(dev vram.Device) error {
 		}
 	}
 	return errors.Join(checkRAM(o.RAM), checkVRAM(dev, o.VRAM))
+}
+
+func (o *Options) newCache(c *stats.Counters) *nvme.Cache {
+	return nvme.NewCache(nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads}, c)
 }
 
 func checkRAM(budget int64) error {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/trace"
+	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/ramcache"
 	"github.com/tierstore/tierstore/stats"
@@ -26,6 +27,7 @@ type Store struct {
 	closeDevice func() error
 	counters    *stats.Counters
 	stopLogging func()
+	cache       *nvme.Cache
 
 	// The top tier is the one that leases point into: VRAM, or RAM with the device none.
 	topTier stats.Tier
@@ -36,7 +38,7 @@ type Store struct {
 
 	ctx     context.Context // ends when Close begins
 	cancel  context.CancelCauseFunc
-	calls   sync.WaitGroup // loads, and acquires that have to wait
+	calls   sync.WaitGroup // loads, drafts, and acquires that have to wait
 	closing sync.Mutex
 	freed   bool // guarded by closing
 
@@ -82,6 +84,7 @@ func Open(opts Options) (*Store, error) {
 			return nil, errors.Join(err, closeDevice())
 		}
 	}
+	s.cache = opts.newCache(c)
 	s.pool = vram.NewPool(dev, s.top, c)
 	s.pipe = pipeline.New(dev, s.ram, c)
 	s.policy = prefetch.New(s.policyBudget(), tiers{s})

@@ -1,0 +1,248 @@
+package nvme
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sort"
+	"sync"
+	"time"
+
+	"github.com/zeebo/xxh3"
+	"golang.org/x/sys/unix"
+)
+
+// Draft is an entry being written, which nobody can open before its Commit.
+// It is safe for concurrent use.
+type Draft struct {
+	cache  *Cache
+	header *header
+	bound  int64
+
+	// inUse is held shared by every write, and exclusively by Commit and Close.
+	inUse    sync.RWMutex
+	file     *os.File // nil once committed or closed
+	reserved cacheFile
+
+	mu      sync.Mutex
+	written []extent // in order, and apart
+	sums    []uint64 // of the chunks that one write covered; the others' are 0 until Commit
+}
+
+// Create reserves room for an entry of at most bound bytes, evicting the least
+// recently used ones as needed. If it fails for lack of room it has evicted none.
+// The draft must be closed.
+func (c *Cache) Create(ctx context.Context, kind, key string, meta []byte, bound int64) (*Draft, error) {
+	h, err := newHeader(kind, key, meta)
+	if err != nil {
+		return nil, err
+	}
+	if bound < 0 {
+		return nil, fmt.Errorf("a cache entry cannot have %d bytes", bound)
+	}
+	h.Size = min(bound, maxPayload)
+	d := &Draft{cache: c, header: h, bound: bound}
+	if err := c.withLedger(ctx, d.start); err != nil {
+		return nil, err
+	}
+	// Taking the blocks now makes a full disk fail before the work rather than after it.
+	_, err = uninterrupted(func() (struct{}, error) { return struct{}{}, unix.Fallocate(int(d.file.Fd()), 0, 0, h.fileSize()) })
+	if err != nil && !errors.Is(err, unix.EOPNOTSUPP) {
+		return nil, errors.Join(writeError(&os.PathError{Op: "allocate", Path: d.file.Name(), Err: err}), d.Close())
+	}
+	d.sums = make([]uint64, chunks(bound))
+	return d, nil
+}
+
+func (d *Draft) target() string { return d.cache.path(entryName(d.header.kind, d.header.key)) }
+
+// start makes the draft's file at its full length, which is how a scan sees the reservation.
+func (d *Draft) start(l *ledger) error {
+	if err := refuseNewer(d.target()); err != nil {
+		return err
+	}
+	cost := costOf(d.header.fileSize())
+	if err := l.reserve(cost); err != nil {
+		return err
+	}
+	var id [16]byte
+	rand.Read(id[:])
+	file, err := os.OpenFile(l.path(draftsName, fmt.Sprintf("%x.draft", id)), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o666)
+	if err == nil {
+		if err = errors.Join(unix.Flock(int(file.Fd()), unix.LOCK_SH), file.Truncate(d.header.fileSize())); err == nil {
+			d.file = file
+			d.reserved, _ = statFile(file.Name())
+			return nil
+		}
+		err = errors.Join(err, os.Remove(file.Name()), file.Close())
+	}
+	l.used -= cost
+	return writeError(err)
+}
+
+func refuseNewer(path string) error {
+	file, err := entryKernel{}.open(path, 0)
+	if err != nil {
+		return nil
+	}
+	defer file.Close()
+	if err := checkVersion(file, path); errors.Is(err, ErrCacheVersion) {
+		return err
+	}
+	return nil
+}
+
+var errDraftOver = fmt.Errorf("the draft was committed or discarded: %w", os.ErrClosed)
+
+// WriteAt implements [io.WriterAt] on the payload. Writes that run at the same time must not overlap.
+func (d *Draft) WriteAt(p []byte, off int64) (int, error) {
+	d.inUse.RLock()
+	defer d.inUse.RUnlock()
+	switch n := int64(len(p)); {
+	case d.file == nil:
+		return 0, errDraftOver
+	case off < 0 || off > d.bound-n:
+		return 0, fmt.Errorf("%d bytes at offset %d lie outside the draft's %d bytes", n, off, d.bound)
+	case n == 0:
+		return 0, nil
+	}
+	n, err := d.file.WriteAt(p, d.header.payload()+off)
+	wrote := extent{off, off + int64(n)}
+	first := off / chunkSize
+	sums := make([]uint64, chunks(off+int64(len(p)))-first)
+	for at := roundUp(off, chunkSize); at+chunkSize <= wrote.end; at += chunkSize {
+		sums[at/chunkSize-first] = xxh3.Hash(p[at-off:][:chunkSize])
+	}
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	copy(d.sums[first:], sums)
+	d.written = cover(d.written, wrote)
+	return n, writeError(err)
+}
+
+// cover adds e to extents that are in order and apart, and keeps them so.
+func cover(set []extent, e extent) []extent {
+	from := sort.Search(len(set), func(i int) bool { return set[i].end >= e.start })
+	to := from
+	for ; to < len(set) && set[to].start <= e.end; to++ {
+		e = extent{min(e.start, set[to].start), max(e.end, set[to].end)}
+	}
+	return slices.Replace(set, from, to, e)
+}
+
+// Written returns the offset of the first byte that no write has reached.
+func (d *Draft) Written() int64 {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if len(d.written) == 0 || d.written[0].start > 0 {
+		return 0
+	}
+	return d.written[0].end
+}
+
+// Commit makes the first size bytes an entry, in place of any with that key,
+// and returns it open. Those who have the former entry open keep its bytes.
+// If a byte is unwritten the draft stays as it was; any other failure discards it.
+func (d *Draft) Commit(ctx context.Context, size int64) (*Entry, error) {
+	d.inUse.Lock()
+	defer d.inUse.Unlock()
+	switch written := d.Written(); {
+	case d.file == nil:
+		return nil, errDraftOver
+	case size < 0 || size > written:
+		return nil, fmt.Errorf("a draft cannot be committed at %d bytes: byte %d was never written", size, written)
+	}
+	e, err := d.commit(ctx, size)
+	if err != nil {
+		return nil, errors.Join(err, d.discard())
+	}
+	d.closeFile()
+	return e, nil
+}
+
+func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
+	table, err := d.seal(size)
+	if err != nil {
+		return nil, writeError(err)
+	}
+	var e *Entry
+	err = d.cache.withLedger(ctx, func(l *ledger) error {
+		if err := errors.Join(context.Cause(ctx), refuseNewer(d.target())); err != nil {
+			return err
+		}
+		if err := d.install(l); err != nil {
+			return writeError(err)
+		}
+		file, err := l.openHeld(ctx, d.target())
+		if err == nil {
+			e = &Entry{cache: d.cache, file: file, header: d.header, sums: table}
+			e.noteUse(unix.Timespec{Sec: d.header.Stamp})
+		}
+		return err
+	})
+	// Should the new name not reach the disk, the entry is only made again.
+	if dir, err := os.Open(d.cache.Dir()); err == nil {
+		_ = dir.Sync()
+		dir.Close()
+	}
+	return e, err
+}
+
+// seal writes the checksums and the header, and waits for the disk.
+func (d *Draft) seal(size int64) (table []byte, err error) {
+	h, buf := d.header, make([]byte, chunkSize)
+	for i, sum := range d.sums[:chunks(size)] {
+		off := int64(i) * chunkSize
+		if chunk := buf[:min(chunkSize, size-off)]; sum == 0 || len(chunk) < chunkSize {
+			if _, err := d.file.ReadAt(chunk, h.payload()+off); err != nil {
+				return nil, err
+			}
+			sum = xxh3.Hash(chunk)
+		}
+		table = le.AppendUint64(table, sum)
+	}
+	// The stamp lies in the past, so that on the coarsest clock a write still changes the mtime.
+	h.Size, h.Stamp, h.TableSum = size, time.Now().Unix()&^1-2, xxh3.Hash(table)
+	_, tableErr := d.file.WriteAt(table, h.table())
+	_, headerErr := d.file.WriteAt(h.encode(), 0)
+	return table, errors.Join(tableErr, headerErr, d.file.Sync())
+}
+
+// install gives back what was reserved and not needed, and renames the draft into place.
+func (d *Draft) install(l *ledger) error {
+	if err := d.file.Truncate(d.header.fileSize()); err != nil {
+		return err
+	}
+	l.used -= d.reserved.cost - costOf(d.header.fileSize())
+	former, _ := statFile(d.target())
+	if err := os.Rename(d.file.Name(), d.target()); err != nil {
+		return err
+	}
+	l.used -= former.cost
+	return nil
+}
+
+// Close discards the draft, unless it was committed.
+func (d *Draft) Close() error {
+	d.inUse.Lock()
+	defer d.inUse.Unlock()
+	if d.file == nil {
+		return nil
+	}
+	return d.discard()
+}
+
+func (d *Draft) discard() error {
+	defer d.closeFile()
+	return d.cache.withLedger(context.Background(), func(l *ledger) error { return l.unlink(d.reserved) })
+}
+
+func (d *Draft) closeFile() {
+	letGo(int(d.file.Fd()))
+	d.file.Close() // it is either synced or unwanted
+	d.file = nil
+}
