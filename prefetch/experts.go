@@ -38,9 +38,10 @@ func (p *Policy) leastLikely(l *level) *Block {
 		return nil
 	}
 	least := victim.worth() + justUsedPenalty - freshBonus
-	for _, b := range p.recent.blocks {
+	for age := range len(p.recent.blocks) { // newest first, and it keeps its place against a near tie
+		b := p.recent.blocks[(p.recent.next+len(p.recent.blocks)-1-age)%len(p.recent.blocks)]
 		if b != nil && b.heat < least && b.queued && b.evictable() && !b.cyclic && b.model.level == l {
-			victim, least = b, b.heat
+			victim, least = b, b.heat-justUsedPenalty
 		}
 	}
 	return victim

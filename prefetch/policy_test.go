@@ -216,7 +216,7 @@ func TestExpertsThatAreAllChosenKeepAPartResident(t *testing.T) {
 		for range 30 {
 			pass()
 		}
-		atMost(t, fmt.Sprint("a mean pass in waves of ", together), (r.uploaded-before)/30, 400-200+16)
+		atMost(t, fmt.Sprint("a mean pass in waves of ", together), (r.uploaded-before)/30, 400-200+int64(together)+2)
 	}
 }
 

@@ -58,7 +58,7 @@ func plannedShapes(t *testing.T) map[string]string {
 // steadyMean runs a model and returns the mean of its later passes.
 func steadyMean(t *testing.T, args ...string) (uploaded, read float64) {
 	t.Helper()
-	const passes, steady = 8, 4
+	const passes, steady = 40, 30 // which experts stay drifts from pass to pass
 	r := reportOf[runReport](t, append([]string{"run", "--passes", strconv.Itoa(passes)}, args...)...)
 	sum := total(r.Passes[passes-steady:])
 	return float64(sum.Uploaded) / steady, float64(sum.Read) / steady

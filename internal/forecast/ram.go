@@ -68,5 +68,8 @@ func (m *Model) QuietRAM(ctx context.Context, s Scenario) (int64, error) {
 			loud = s.RAM
 		}
 	}
+	if blocks := m.layout.Blocks; blocks[len(blocks)-1].Expert {
+		quiet += quiet / 10 // the cache also takes in dense blocks that experts pushed out for a moment
+	}
 	return quiet, nil
 }
