@@ -1,31 +1,66 @@
 LINT_VERSION := 2.15.0
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+NATIVE := python/tierstore/_native
 
 # Use the golangci-lint on PATH if it is that version, and else install our own.
 ifeq ($(shell golangci-lint version --short 2>/dev/null),$(LINT_VERSION))
 LINTER := golangci-lint
 else
 LINTER := build/tools/$(LINT_VERSION)/golangci-lint
-lint: $(LINTER)
+lint-go: $(LINTER)
 endif
 
-.PHONY: build test lint clean
+.PHONY: build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
 # `make build VERSION=v1.2.3` overrides the version that Go takes from Git.
 build:
 	go build -trimpath -ldflags '-s -w -X main.version=$(VERSION)' -o build/ ./cmd/tierctl
 
-test:
+# The library and its header go to build/, and to where PYTHONPATH=python finds them.
+lib:
+	go build -trimpath -ldflags '-s -w' -buildmode=c-shared -o build/cgo/libtierstore.so ./cmd/libtierstore
+	install -D -t build/lib build/cgo/libtierstore.so
+	install -D -m 644 -t build/include cmd/libtierstore/tierstore.h
+	install -D -t $(NATIVE) build/cgo/libtierstore.so
+
+wheel: venv
+	$(PYTHON) -m build
+
+venv: $(VENV)/.tierstore-requirements
+
+$(VENV)/.tierstore-requirements: python/tests/requirements.txt
+	test -x $(PYTHON) || python3 -m venv $(VENV)
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+	touch $@
+
+test: test-go test-c test-python
+
+test-go:
 	go test -race ./...
 
-lint:
+test-c: lib build
+	$(MAKE) -C examples/c test
+
+test-python: lib venv
+	$(PYTHON) -m pytest
+
+lint: lint-go lint-python
+
+lint-go:
 	@unformatted=$$(gofmt -l $$(go list -f '{{.Dir}}' ./...)) || exit 1; \
 	if [ -n "$$unformatted" ]; then echo "Run gofmt -w on:"; echo "$$unformatted"; exit 1; fi
 	go vet ./...
 	$(LINTER) run ./...
 
+lint-python: venv
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+
 build/tools/%/golangci-lint:
 	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$*
 
 clean:
-	rm -rf build
+	rm -rf build dist $(NATIVE)

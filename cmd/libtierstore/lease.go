@@ -1,0 +1,163 @@
+package main
+
+// #include "bridge.h"
+import "C"
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/tierstore/tierstore/tiered"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// lease is one handle's share of a tiered.Lease, for use on one stream.
+type lease struct {
+	owned
+	*sharedLease
+	stream vram.StreamID
+	ended  bool // guarded by sharedLease.mu
+}
+
+type sharedLease struct {
+	*tiered.Lease
+	home vram.StreamID // the consumer's
+
+	mu     sync.Mutex
+	shares int
+}
+
+func (*lease) kind() string { return "lease" }
+
+func (l *lease) share(stream vram.StreamID) (*lease, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ended {
+		return nil, tiered.ErrReleased
+	}
+	if err := order(l.store.Device(), l.home, stream); err != nil {
+		return nil, err
+	}
+	l.shares++
+	return &lease{owned: l.owned, sharedLease: l.sharedLease, stream: stream}, nil
+}
+
+// free has the consumer's stream wait for this share's, since the store guards the memory by that one alone.
+func (l *lease) free() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.ended {
+		return nil
+	}
+	if err := order(l.store.Device(), l.stream, l.home); err != nil {
+		return err
+	}
+	if l.shares == 1 {
+		if err := l.Release(); err != nil {
+			return err
+		}
+	}
+	l.shares--
+	l.ended = true
+	return nil
+}
+
+// order holds up later work on one stream until the work queued on the first has ended.
+func order(dev vram.Device, first, then vram.StreamID) error {
+	if first == then {
+		return nil
+	}
+	event, err := dev.NewEvent(false)
+	if err != nil {
+		return err
+	}
+	if err = dev.Record(event, first); err == nil {
+		err = dev.Wait(then, event)
+	}
+	return errors.Join(err, dev.DestroyEvent(event))
+}
+
+//export goAcquire
+func goAcquire(h, modelHandle handle, groups *C.const_string, count C.size_t, wait *C.tierstore_wait, out *handle) C.tierstore_status {
+	return with(h, func(c *consumer) error {
+		m, modelErr := lookUp[*model](modelHandle)
+		names, namesErr := groupNames(groups, count)
+		if err := cmp.Or(modelErr, namesErr, required("lease", out)); err != nil {
+			return err
+		}
+		c.store.dropped.retry()
+		return run(wait, func(ctx context.Context) error {
+			l, err := c.Acquire(ctx, m.Model, names...)
+			if err == nil {
+				*out = handles.add(&lease{owned: c.owned, sharedLease: &sharedLease{Lease: l, home: c.stream, shares: 1}, stream: c.stream})
+			}
+			return err
+		})
+	})
+}
+
+//export goRelease
+func goRelease(h handle) C.tierstore_status { return end[*lease](h) }
+
+//export goShare
+func goShare(h handle, stream C.uintptr_t, out *handle) C.tierstore_status {
+	return with(h, func(l *lease) error {
+		if err := required("shared", out); err != nil {
+			return err
+		}
+		shared, err := l.share(streamID(stream))
+		if err == nil {
+			*out = handles.add(shared)
+		}
+		return err
+	})
+}
+
+//export goAddress
+func goAddress(h handle, tensor *C.const_char, address *C.uintptr_t, bytes *C.int64_t) C.tierstore_status {
+	return with(h, func(l *lease) error {
+		if err := cmp.Or(required("tensor", tensor), required("address", address), required("bytes", bytes)); err != nil {
+			return err
+		}
+		t, err := l.Tensor(C.GoString(tensor))
+		if err == nil {
+			*address, *bytes = C.uintptr_t(t.Ptr), C.int64_t(t.Bytes)
+		}
+		return err
+	})
+}
+
+//export goAddresses
+func goAddresses(h handle, first *C.uintptr_t, capacity C.size_t, count *C.size_t) C.tierstore_status {
+	return with(h, func(l *lease) error {
+		addresses, err := array("addresses", first, capacity)
+		if err := cmp.Or(err, required("count", count)); err != nil {
+			return err
+		}
+		*count = 0
+		for t := range l.Tensors() {
+			if *count < capacity {
+				addresses[*count] = C.uintptr_t(t.Ptr)
+			}
+			*count++
+		}
+		return nil
+	})
+}
+
+//export goLeaseInfo
+func goLeaseInfo(h handle, out **C.char) C.tierstore_status {
+	type part struct {
+		tiered.TensorInfo
+		Group string `json:"group"`
+	}
+	return with(h, func(l *lease) error {
+		parts := []part{}
+		for t := range l.Tensors() {
+			parts = append(parts, part{t.TensorInfo, t.Group})
+		}
+		return reply(out, parts)
+	})
+}

@@ -1,0 +1,204 @@
+// tierstore: a tiered weight store for model inference. Link with -ltierstore.
+//
+// Errors. Functions return a tierstore_status. After a failure, tierstore_error()
+// gives its cause and remedy, and outputs are left as they were.
+//
+// Handles. A handle is never zero and never reused, so one that is stale or of
+// another kind gives an error. Closing a store ends all of its handles.
+//
+// Pointers must not be NULL, except for `options`, `wait` and arrays of length
+// zero. Strings are UTF-8. Options are a JSON object, whose keys are all optional.
+// A string returned through `char **json` is the caller's, for tierstore_free().
+//
+// Threads. Any function may be called from any thread. None works in a process
+// that was forked after the library was loaded.
+#ifndef TIERSTORE_H
+#define TIERSTORE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TIERSTORE_VERSION "0.1.0"
+
+typedef uint64_t tierstore_handle;
+typedef tierstore_handle tierstore_store;    // a pair of budgets on one device
+typedef tierstore_handle tierstore_model;    // a checkpoint in a store
+typedef tierstore_handle tierstore_consumer; // one caller's stream, and its order of access
+typedef tierstore_handle tierstore_lease;    // groups held in place for a consumer
+typedef tierstore_handle tierstore_draft;    // weights on their way to being published
+
+typedef enum {
+	TIERSTORE_OK = 0,
+	TIERSTORE_WAITING = 1,         // no error: see tierstore_wait
+	TIERSTORE_ERR_ARGUMENT = 2,    // an argument cannot be right
+	TIERSTORE_ERR_CLOSED = 3,      // the handle was closed, unloaded or released
+	TIERSTORE_ERR_NOT_FOUND = 4,   // no such group, tensor or published key
+	TIERSTORE_ERR_NO_FILE = 5,     // no such path
+	TIERSTORE_ERR_TOO_LARGE = 6,   // it can never fit: see tierstore_error_needed()
+	TIERSTORE_ERR_BUSY = 7,        // waiting would deadlock: release a lease first
+	TIERSTORE_ERR_LEASED = 8,      // leases are in the way; the message names them
+	TIERSTORE_ERR_CHECKPOINT = 9,  // the files are broken, or are no checkpoint
+	TIERSTORE_ERR_CHANGED = 10,    // a file was modified after it was loaded
+	TIERSTORE_ERR_DAMAGED = 11,    // published weights failed a checksum: publish them again
+	TIERSTORE_ERR_CACHE = 12,      // the cache folder is full, read-only, or a newer version's
+	TIERSTORE_ERR_DEVICE = 13,     // the device is absent or out of memory, or the stream is capturing
+	TIERSTORE_ERR_CANCELLED = 14,  // tierstore_cancel() ended the call
+	TIERSTORE_ERR_FORK = 15,       // the process was forked after the library was loaded
+	TIERSTORE_ERR_OTHER = 16,      // such as a failed read or driver call
+} tierstore_status;
+
+// The library's version, which may be newer than this header's.
+const char *tierstore_version(void);
+// This thread's latest failure. The string lasts until its next one.
+const char *tierstore_error(void);
+// The least budget that works, in bytes, if that failure was TIERSTORE_ERR_TOO_LARGE.
+int64_t tierstore_error_needed(void);
+void tierstore_free(char *json);
+
+// ---- Waiting
+
+// A function that may wait takes one of these, or NULL to wait until it is done.
+//
+// If it is not done after timeout_ms, it returns TIERSTORE_WAITING and goes on in
+// the background, keeping its place in line. Until tierstore_resume() or
+// tierstore_cancel() returns another status, which is then the function's own,
+// everything that was passed to it must stay valid.
+typedef struct {
+	int64_t timeout_ms;       // negative: no limit
+	tierstore_handle pending; // set with TIERSTORE_WAITING
+} tierstore_wait;
+
+// Waits for up to timeout_ms more, or without limit if that is negative.
+tierstore_status tierstore_resume(tierstore_handle pending, int64_t timeout_ms);
+// Stops the call, and returns when it has ended: with TIERSTORE_ERR_CANCELLED, or
+// with its outcome if that came first. After TIERSTORE_OK, its outputs are yours.
+tierstore_status tierstore_cancel(tierstore_handle pending);
+
+// ---- Stores
+
+// Options: "device", "vram", "ram", "cache_dir", "cache_size", "reads", "trace".
+tierstore_status tierstore_open(const char *options, tierstore_store *store);
+// Frees everything. While leases are out it frees nothing, refuses new work, and
+// gives TIERSTORE_ERR_LEASED; call it again after their release.
+tierstore_status tierstore_close(tierstore_store store);
+// {"device": "cuda:0" | "sim" | "none"}
+tierstore_status tierstore_store_info(tierstore_store store, char **json);
+tierstore_status tierstore_stats(tierstore_store store, char **json);
+// Options: "vram", "ram".
+tierstore_status tierstore_set_budget(tierstore_store store, const char *options, tierstore_wait *wait);
+
+// Ends a store, model, consumer, lease or draft, as its own function would. What
+// leases or a graph capture keep from being freed now is freed later. It suits
+// destructors, which cannot try again.
+tierstore_status tierstore_drop(tierstore_handle handle);
+
+// ---- Models
+
+// Describes a checkpoint, with no store.
+tierstore_status tierstore_inspect(const char *path, tierstore_wait *wait, char **json);
+// Reads a checkpoint's headers. Options: "name", "priority", "groups", "with", "alone".
+tierstore_status tierstore_load(tierstore_store store, const char *path, const char *options,
+	tierstore_wait *wait, tierstore_model *model);
+tierstore_status tierstore_unload(tierstore_model model, tierstore_wait *wait);
+// As tierstore_inspect(), with "least_budget".
+tierstore_status tierstore_model_info(tierstore_model model, char **json);
+// Keeps groups in the top tier, or with none named the whole model.
+tierstore_status tierstore_pin(tierstore_model model, const char *const *groups, size_t count, tierstore_wait *wait);
+tierstore_status tierstore_unpin(tierstore_model model, const char *const *groups, size_t count);
+// Moves the model down to the tier "ram" or "nvme".
+tierstore_status tierstore_sleep(tierstore_model model, const char *tier, tierstore_wait *wait);
+tierstore_status tierstore_wake(tierstore_model model, tierstore_wait *wait);
+// Weights of lower priority are evicted first.
+tierstore_status tierstore_set_priority(tierstore_model model, int32_t priority);
+
+// ---- Consumers
+
+// The stream is a CUstream or cudaStream_t that outlives the consumer, or zero for
+// the legacy default stream. Give each worker its own consumer.
+tierstore_status tierstore_consumer_open(tierstore_store store, uintptr_t stream, tierstore_consumer *consumer);
+tierstore_status tierstore_consumer_close(tierstore_consumer consumer);
+// Waits for all that is queued on the consumer's stream.
+tierstore_status tierstore_sync(tierstore_consumer consumer, tierstore_wait *wait);
+// Hints at the next acquires, and returns at once.
+tierstore_status tierstore_prefetch(tierstore_consumer consumer, tierstore_model model,
+	const char *const *groups, size_t count);
+
+// The caller's memory: set host or device.
+typedef struct {
+	void *host;
+	uintptr_t device;
+	int64_t bytes;
+} tierstore_buffer;
+
+// A tensor, or a slice of it, and a buffer of exactly its size.
+typedef struct {
+	const char *tensor;
+	tierstore_buffer buffer;
+	int32_t sliced; // if not zero, only the indices [start, stop) of dimension dim
+	int32_t dim;
+	int64_t start, stop;
+} tierstore_target;
+
+// Fills the caller's memory, after the work queued on the consumer's stream, and
+// keeps nothing. Many targets in one call go faster than one a call.
+tierstore_status tierstore_copy(tierstore_consumer consumer, tierstore_model model,
+	const tierstore_target *targets, size_t count, tierstore_wait *wait);
+
+// ---- Leases
+
+// Leases the groups, all or none. Their memory is read-only, and valid for work
+// that is queued on the consumer's stream before the release.
+tierstore_status tierstore_acquire(tierstore_consumer consumer, tierstore_model model,
+	const char *const *groups, size_t count, tierstore_wait *wait, tierstore_lease *lease);
+// Does not wait: the memory is reused only after the work queued so far. During a
+// graph capture it fails, and the lease goes on.
+tierstore_status tierstore_release(tierstore_lease lease);
+// A tensor's address, which is a multiple of 256, and zero if it is empty.
+tierstore_status tierstore_address(tierstore_lease lease, const char *tensor, uintptr_t *address, int64_t *bytes);
+// The addresses of every part of every group, in order. *count is how many there
+// are; at most capacity are written.
+tierstore_status tierstore_addresses(tierstore_lease lease, uintptr_t *addresses, size_t capacity, size_t *count);
+// [{"name", "group", "dtype", "shape", "bytes"}], in the same order.
+tierstore_status tierstore_lease_info(tierstore_lease lease, char **json);
+// Gives a second handle to the lease, valid for work on another stream, or the
+// same. The memory is held until each handle has been released.
+tierstore_status tierstore_share(tierstore_lease lease, uintptr_t stream, tierstore_lease *shared);
+
+// ---- Publishing
+
+typedef struct {
+	const char *name;
+	const char *dtype; // as safetensors or GGUF spell it: "BF16", "Q4_K"
+	const int64_t *shape;
+	size_t rank;
+	tierstore_buffer buffer;
+} tierstore_weight;
+
+// Writes the weights to the cache folder under a key, all or nothing, and loads
+// them. Device memory is read after the work queued on the consumer's stream.
+tierstore_status tierstore_publish(tierstore_consumer consumer, const char *key,
+	const tierstore_weight *weights, size_t count, tierstore_wait *wait, tierstore_model *model);
+// Loads what was published. TIERSTORE_ERR_NOT_FOUND means that it must be made
+// again. Options: "name", "priority", "groups", "with".
+tierstore_status tierstore_find(tierstore_store store, const char *key, const char *options,
+	tierstore_wait *wait, tierstore_model *model);
+
+// Publishes piece by piece. tensors is JSON: [{"name", "dtype", "shape", "bytes"}].
+tierstore_status tierstore_draft_begin(tierstore_consumer consumer, const char *key, const char *tensors,
+	tierstore_wait *wait, tierstore_draft *draft);
+tierstore_status tierstore_draft_write(tierstore_draft draft, const char *tensor, int64_t offset,
+	const tierstore_buffer *piece, tierstore_wait *wait);
+// Fails if a byte was never written. The entry is then safe from eviction until the draft is closed.
+tierstore_status tierstore_draft_commit(tierstore_draft draft, tierstore_wait *wait);
+// Discards a draft that was not committed.
+tierstore_status tierstore_draft_close(tierstore_draft draft);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

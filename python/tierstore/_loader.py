@@ -1,0 +1,110 @@
+"""Loading tensors that the caller owns."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from . import _torch
+from ._abi import Wait, library
+from ._calls import Path, cancel, encode_path, finish
+from ._errors import ArgumentError
+from ._info import TensorInfo
+from ._model import Model
+from ._store import Store
+
+_BATCH_BYTES = 256 << 20
+
+
+def load_file(filename: Path, device: str | int | torch.device = "cpu") -> dict[str, torch.Tensor]:
+    """Load the tensors of one file, as `safetensors.torch.load_file` does."""
+    return dict(_load(filename, _resolve(device), _BATCH_BYTES, alone=True, ahead=None))
+
+
+def iter_tensors(
+    path: Path, device: str | int | torch.device = "cpu", *, batch_bytes: int = _BATCH_BYTES
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the name and tensor of each weight in a checkpoint, in the order of its files.
+
+    The tensors are the caller's to keep. While it works through one batch, the next is being read. A batch has at most
+    batch_bytes, or is one tensor.
+    """
+    return _load(path, _resolve(device), batch_bytes, alone=False, ahead=1)
+
+
+def _resolve(device: str | int | torch.device) -> torch.device:
+    try:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(f"the device {device!r} is invalid: {error}") from None
+
+
+def _load(
+    path: Path, device: torch.device, batch_bytes: int, *, alone: bool, ahead: int | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each batch is allocated while those before it are being filled: on a GPU, allocating is slow."""
+    on_gpu = device.type == "cuda"
+    with Store(device if on_gpu else "cpu", vram=1) as store:  # copies take no VRAM of the store's
+        model = store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
+        batches: deque[_Batch] = deque()
+
+        def deliver(keep: int) -> Iterator[tuple[str, torch.Tensor]]:
+            while len(batches) > keep:
+                tensors = batches[0].wait()
+                while tensors:
+                    name, tensor = tensors.popleft()
+                    yield name, tensor if on_gpu else tensor.to(device)
+                batches.popleft()
+
+        try:
+            for infos in _split(model.info.tensors.values(), batch_bytes):
+                batches.append(_Batch(infos, _torch.torch_device(store)))
+                batches[-1].start(model)
+                if ahead is not None:
+                    yield from deliver(keep=ahead)
+            yield from deliver(keep=0)
+        finally:
+            for batch in reversed(batches):
+                batch.cancel()
+
+
+def _split(infos: Iterable[TensorInfo], most: int) -> Iterator[list[TensorInfo]]:
+    batch: list[TensorInfo] = []
+    size = 0
+    for info in infos:
+        if batch and size + info.nbytes > most:
+            yield batch
+            batch, size = [], 0
+        batch.append(info)
+        size += info.nbytes
+    if batch:
+        yield batch
+
+
+class _Batch:
+    """New tensors, and the copy that fills them in the background."""
+
+    def __init__(self, infos: list[TensorInfo], device: torch.device) -> None:
+        self._wait = Wait(timeout_ms=0)
+        self._tensors: deque[tuple[str, torch.Tensor]] = deque()
+        for info in infos:
+            dtype, shape = _torch.layout(info)
+            self._tensors.append((info.name, torch.empty(shape, dtype=dtype, device=device)))
+
+    def start(self, model: Model) -> None:
+        self._arguments = model._copy_arguments(self._tensors, None)
+        self._status = library().tierstore_copy(*self._arguments, self._wait)
+        if not self._wait.pending:
+            finish(self._status, self._wait)  # raises now, while the message is this call's
+
+    def wait(self) -> deque[tuple[str, torch.Tensor]]:
+        finish(self._status, self._wait)
+        return self._tensors
+
+    def cancel(self) -> None:
+        cancel(self._wait)
+
+    # If a second Ctrl-C cuts the clean-up short, the copy must still end before its tensors do.
+    __del__ = cancel

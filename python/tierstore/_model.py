@@ -1,0 +1,106 @@
+"""A checkpoint in a store."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal
+
+from ._abi import Target, library
+from ._calls import Handle, call, check, encode, encode_names, integer, query
+from ._errors import ArgumentError, ClosedError
+from ._info import Part, bounds, parse_info
+from ._lease import Lease, Selection
+
+if TYPE_CHECKING:
+    import torch
+
+    from ._store import Store, Stream
+
+
+class Model:
+    """A checkpoint in a store, from `Store.load`, `find` or `publish`. It is safe for use from many threads.
+
+    `least_budget` is the least budget of the top tier under which each group can be acquired by itself.
+    """
+
+    def __init__(self, store: Store, handle: Handle) -> None:
+        self._handle = handle
+        self.store = store
+        raw = query(library().tierstore_model_info, handle)
+        self.info = parse_info(raw)
+        self.name = self.info.name
+        self.least_budget: int = raw["least_budget"]
+
+    def acquire(self, *groups: str, stream: Stream = None) -> Lease:
+        """Lease the groups, all or none, waiting for room if need be.
+
+        The lease is for work on the stream, which by default is PyTorch's current one.
+        """
+        return Selection(self, groups).acquire(stream=stream)
+
+    def select(self, *groups: str) -> Selection:
+        """Prepare groups for acquiring many times."""
+        return Selection(self, groups)
+
+    def prefetch(self, *groups: str, stream: Stream = None) -> None:
+        """Hint that this thread will soon acquire the groups. A steady order of layers needs no hint."""
+        consumer = self.store._consumer(self.store._stream(stream))
+        check(library().tierstore_prefetch(consumer, self._handle, *encode_names(groups)))
+
+    def copy(self, targets: Iterable[tuple[Part | str, torch.Tensor]], *, stream: Stream = None) -> None:
+        """Fill contiguous tensors with the parts' bytes, uncast, and keep nothing. One call for many is fastest."""
+        targets = list(targets)  # keeps the tensors alive
+        call(library().tierstore_copy, *self._copy_arguments(targets, stream))
+
+    def pin(self, *groups: str) -> None:
+        """Load the groups, or with none named the whole model, and keep them in the top tier."""
+        call(library().tierstore_pin, self._handle, *encode_names(groups))
+
+    def unpin(self, *groups: str) -> None:
+        """Let the groups, or with none named the whole model, be evicted again."""
+        check(library().tierstore_unpin(self._handle, *encode_names(groups)))
+
+    def sleep(self, to: Literal["ram", "nvme"] = "ram") -> None:
+        """Move the model down a tier or two, and return its device memory to the driver."""
+        call(library().tierstore_sleep, self._handle, encode(to))
+
+    def wake(self) -> None:
+        """Bring back as much as fits, dense groups at their old addresses."""
+        call(library().tierstore_wake, self._handle)
+
+    def set_priority(self, priority: int) -> None:
+        """Weights of lower priority are evicted first."""
+        check(library().tierstore_set_priority(self._handle, integer("priority", priority, 32)))
+
+    def unload(self) -> None:
+        """Free the model, or raise LeasedError while a lease or an exported tensor holds it."""
+        with suppress(ClosedError):
+            call(library().tierstore_unload, self._handle)
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Free the model, at once or when its last lease and exported tensor have gone."""
+        self._handle.drop()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name} on {self.store.device}>"
+
+    def _copy_arguments(
+        self, targets: Sequence[tuple[Part | str, torch.Tensor]], stream: Stream
+    ) -> tuple[Handle, Handle, ctypes.Array[Target], int]:
+        from . import _torch
+
+        array = (Target * len(targets))()
+        for target, (part, tensor) in zip(array, targets, strict=True):
+            name, span = bounds(part, lambda: self.info)
+            target.tensor, target.buffer = encode(name), _torch.buffer(self.store, name, tensor)
+            if not _torch.is_plain(tensor):
+                raise ArgumentError(f"the target of {name!r} is not contiguous")
+            if span:
+                target.sliced, target.dim = 1, integer("dim", span[0], 32)
+                target.start, target.stop = integer("start", span[1]), integer("stop", span[2])
+        return self.store._consumer(self.store._stream(stream)), self._handle, array, len(array)

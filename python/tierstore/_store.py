@@ -1,0 +1,213 @@
+"""The store."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _dlpack
+from ._abi import Weight, library
+from ._calls import Handle, Path, call, check, encode, encode_json, encode_path, integer, query
+from ._draft import Draft
+from ._errors import ArgumentError, ClosedError, LeasedError, NotFoundError
+from ._info import Group, Info, TensorInfo, define
+from ._model import Model
+
+if TYPE_CHECKING:
+    from typing import TypeAlias
+
+    import torch
+
+    Stream: TypeAlias = int | torch.cuda.Stream | None
+
+Size = int | str
+
+
+class _Consumers(threading.local):
+    """Each thread's consumers, by stream. They end with the thread."""
+
+    def __init__(self) -> None:
+        self.by_stream: dict[int, Handle] = {}
+
+
+class Store:
+    """Holds models under one pair of budgets. It is safe for use from many threads.
+
+    The device is "auto", "cuda", "cuda:N", "cpu" (or "none") or "sim". Sizes are bytes, or text such as "8GiB" or
+    "50%". Memory is taken only as weights are acquired. `trace` names a file to record for `tierctl simulate`.
+    """
+
+    def __init__(
+        self,
+        device: str | int | torch.device = "auto",
+        vram: Size | None = None,
+        ram: Size | None = None,
+        cache_dir: Path | None = None,
+        cache_size: Size | None = None,
+        trace: Path | None = None,
+        *,
+        reads: Literal["nomap", "auto", "buffered"] = "nomap",
+    ) -> None:
+        options = {
+            "device": _device_name(device),
+            "vram": vram,
+            "ram": ram,
+            # Go reads the environment once, as it is loaded, and would miss a later change.
+            "cache_dir": _absolute(cache_dir or os.environ.get("TIERSTORE_CACHE_DIR") or None),
+            "cache_size": cache_size,
+            "trace": _absolute(trace),
+            "reads": reads,
+        }
+        self._handle = Handle()
+        check(library().tierstore_open(encode_json(options), self._handle))
+        self.device: str = query(library().tierstore_store_info, self._handle)["device"]
+        self.closed = False
+        self._gpu = int(self.device.removeprefix("cuda:")) if self.device.startswith("cuda:") else None
+        self._dlpack_device = (_dlpack.CPU, 0) if self._gpu is None else (_dlpack.CUDA, self._gpu)
+        self._consumers = _Consumers()
+        if trace is not None:
+            atexit.register(_end_trace, weakref.ref(self))
+
+    def load(
+        self,
+        path: Path,
+        *,
+        name: str | None = None,
+        groups: Iterable[Group] | None = None,
+        published: Iterable[str] = (),
+        priority: int = 0,
+    ) -> Model:
+        """Read a checkpoint's headers; weights move when they are acquired.
+
+        `groups` replace those derived from tensor names. The tensors under the `published` keys join the checkpoint's.
+        """
+        keys = [published] if isinstance(published, str) else list(published)
+        options = {"name": name, "priority": priority, "with": keys}
+        return self._model(library().tierstore_load, encode_path(path), options, groups)
+
+    def find(self, key: str, *, name: str | None = None, groups: Iterable[Group] | None = None) -> Model | None:
+        """Load what was published under the key, or return None if it must be made again."""
+        find, groups = library().tierstore_find, list(groups or ())
+        with suppress(NotFoundError):
+            return self._model(find, encode(key), {"name": name}, groups)
+        if not groups:
+            return None
+        entry = self.find(key)
+        if entry is None:
+            return None
+        with entry:  # so what was missing is one of the groups' tensors, which this raises
+            return self._model(find, encode(key), {"name": name}, groups)
+
+    def publish(self, key: str, tensors: Mapping[str, torch.Tensor], *, stream: Stream = None) -> Model:
+        """Write CPU or CUDA tensors to the cache folder under the key, all or nothing, and load them as a model."""
+        from . import _torch
+
+        plain = {name: _torch.plain(name, tensor) for name, tensor in tensors.items()}
+        weights = (Weight * len(plain))()
+        for weight, (name, tensor) in zip(weights, plain.items(), strict=True):
+            shape = _torch.file_shape(tensor)
+            weight.name, weight.dtype = encode(name), encode(_torch.file_dtype(tensor.dtype))
+            weight.shape, weight.rank = (ctypes.c_int64 * len(shape))(*shape), len(shape)
+            weight.buffer = _torch.buffer(self, name, tensor)
+        handle, consumer = Handle(), self._consumer(self._stream(stream))
+        call(library().tierstore_publish, consumer, encode(key), weights, len(weights), out=handle)
+        return Model(self, handle)
+
+    def draft(self, key: str, infos: Iterable[TensorInfo], *, stream: Stream = None) -> Draft:
+        """Begin to publish piece by piece."""
+        return Draft(self, key, infos, self._stream(stream))
+
+    def stats(self) -> dict[str, Any]:
+        """Return the counters and gauges."""
+        snapshot: dict[str, Any] = query(library().tierstore_stats, self._handle)
+        return snapshot
+
+    def set_budget(self, vram: Size | None = None, ram: Size | None = None) -> None:
+        """Change either budget. When this returns, what was over it has been given back."""
+        call(library().tierstore_set_budget, self._handle, encode_json({"vram": vram, "ram": ram}))
+
+    def close(self) -> None:
+        """Free everything. While a lease or an exported tensor is out, refuse new work and raise LeasedError."""
+        self.closed = True
+        try:
+            with suppress(ClosedError):
+                check(library().tierstore_close(self._handle))
+        except LeasedError as error:
+            raise LeasedError(f"{error} (a tensor taken from a lease holds it until that is deleted)") from None
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Free everything, at once or when the last lease and exported tensor have gone."""
+        try:
+            self.close()
+        except LeasedError:
+            self._handle.drop()
+
+    def __repr__(self) -> str:
+        return f"<Store on {self.device}{', closed' if self.closed else ''}>"
+
+    def _model(
+        self, load: Callable[..., int], source: bytes, options: Mapping[str, object], groups: Iterable[Group] | None
+    ) -> Model:
+        @cache
+        def info() -> Info:
+            with self._model(load, source, {**options, "name": None}, None) as whole:
+                return whole.info
+
+        handle = Handle()
+        defined = [define(group, info) for group in groups or ()]
+        call(load, self._handle, source, encode_json({**options, "groups": defined}), out=handle)
+        return Model(self, handle)
+
+    def _stream(self, stream: Stream) -> int:
+        if self._gpu is None:
+            return 0
+        if stream is not None:
+            return integer("stream", stream if isinstance(stream, int) else stream.cuda_stream)
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return 0
+        current: int = torch._C._cuda_getCurrentRawStream(self._gpu)
+        return current
+
+    def _consumer(self, stream: int) -> Handle:
+        consumers = self._consumers.by_stream
+        consumer = consumers.get(stream)
+        if consumer is None:
+            consumer = Handle()
+            check(library().tierstore_consumer_open(self._handle, stream, consumer))
+            consumers[stream] = consumer
+        return consumer
+
+
+def _device_name(device: str | int | torch.device) -> str:
+    name = f"cuda:{device}" if isinstance(device, int) else str(device)
+    kind = name.partition(":")[0]
+    if kind == "cpu":
+        return "none"
+    if name == "cuda":
+        torch = sys.modules.get("torch")
+        return f"cuda:{torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0}"
+    if kind != "cuda" and name not in ("auto", "none", "sim"):
+        raise ArgumentError(f"the device is {name!r}; use 'auto', 'cuda', 'cuda:N', 'cpu' or 'sim'")
+    return name
+
+
+def _absolute(path: Path | None) -> str | None:
+    return None if path is None else os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+
+
+def _end_trace(reference: weakref.ref[Store]) -> None:
+    """Stores are otherwise left to the system at exit, which would cut a trace short."""
+    if store := reference():
+        store._handle.drop()
