@@ -2,15 +2,8 @@ package prefetch
 
 import "math"
 
-// Frequency alone misjudges experts in two ways. Both corrections are factors on the count of uses.
-var (
-	// freshBonus is for one chosen in the last pass: neighbouring tokens route alike.
-	freshBonus = math.Log2(3)
-	// justUsedPenalty is for one whose layer has just run, and which has a whole
-	// pass to wait. It outweighs a pass of decay, so that when a large batch
-	// chooses every expert in turn, a part stays resident where LRU would keep none.
-	justUsedPenalty = math.Log2(1.15)
-)
+// freshBonus triples the count of an expert chosen in the last pass: neighbouring tokens route alike.
+var freshBonus = math.Log2(3)
 
 // recentBlocks remembers the latest blocks to be used that are not cyclic.
 type recentBlocks struct {
@@ -34,18 +27,29 @@ func (b *Block) worth() float64 {
 // leastLikely returns the level's evictable block that is not cyclic and is least worth keeping.
 func (p *Policy) leastLikely(l *level) *Block {
 	victim := p.coldest(l)
-	if victim == nil {
-		return nil
+	if victim == nil || !victim.boosted {
+		return victim
 	}
-	least := victim.worth() + justUsedPenalty - freshBonus
-	for age := range len(p.recent.blocks) { // newest first, and it keeps its place against a near tie
+	// Even the coldest was used in the last pass, so a pass does not fit, and LRU
+	// would keep nothing. A block that was just used has a whole pass to wait, and
+	// is ahead of the coldest by a use that the coldest has yet to be offered.
+	most := p.pace.count(victim.heat) + justUsedLead
+	for age := range len(p.recent.blocks) {
 		b := p.recent.blocks[(p.recent.next+len(p.recent.blocks)-1-age)%len(p.recent.blocks)]
-		if b != nil && b.heat < least && b.queued && b.evictable() && !b.cyclic && b.model.level == l {
-			victim, least = b, b.heat-justUsedPenalty
+		if b == nil || !b.queued || !b.evictable() || b.cyclic || b.model.level != l {
+			continue
+		}
+		if count := p.pace.count(b.heat); count < most {
+			victim, most = b, count-nearTie
 		}
 	}
 	return victim
 }
+
+const (
+	justUsedLead = 1.25 // one use, and some for the jitter in decay
+	nearTie      = 0.5  // the newest keeps its place against that much
+)
 
 // coldest catches up on what changed since blocks were queued. A block gets its
 // bonus only when it would otherwise be evicted, so most never need to lose it.

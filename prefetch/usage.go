@@ -53,10 +53,13 @@ func (p *pace) sample(gap int64) {
 	}
 }
 
+// count returns the decayed number of uses behind a heat.
+func (p *pace) count(heat float64) float64 { return math.Exp2(heat - p.now) }
+
 // distance returns the acquires between uses that a block's heat implies.
 func (p *Policy) distance(b *Block) float64 {
 	pass := cmp.Or(p.pace.pass, float64(2*p.denseGroups+1))
-	return halfLife * pass / math.Ln2 * math.Exp2(p.pace.now-b.heat)
+	return halfLife * pass / math.Ln2 / p.pace.count(b.heat)
 }
 
 // use notes an acquire of g. gap is the time since the same consumer last
