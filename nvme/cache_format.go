@@ -18,8 +18,8 @@ const (
 	chunkSize    = 64 << 10
 	sumSize      = 8
 
-	// MaxLabel is the most bytes that an entry's kind, key and metadata take together.
-	MaxLabel = 1 << 20
+	// maxLabel is the most bytes that an entry's kind, key and metadata take together.
+	maxLabel = 1 << 20
 	// maxPayload keeps arithmetic on sizes from overflowing.
 	maxPayload = 1 << 60
 )
@@ -56,8 +56,8 @@ type header struct {
 }
 
 func newHeader(kind, key string, meta []byte) (*header, error) {
-	if n := len(kind) + len(key) + len(meta); n > MaxLabel {
-		return nil, fmt.Errorf("a cache entry's kind, key and metadata take %d bytes; the limit is %d", n, MaxLabel)
+	if n := len(kind) + len(key) + len(meta); n > maxLabel {
+		return nil, fmt.Errorf("a cache entry's kind, key and metadata take %d bytes; the limit is %d", n, maxLabel)
 	}
 	lengths := fields{KindLen: uint32(len(kind)), KeyLen: uint32(len(key)), MetaLen: uint32(len(meta))}
 	return &header{lengths, kind, key, slices.Clone(meta)}, nil
@@ -115,7 +115,7 @@ func readHeader(r io.ReaderAt, path string, fileSize int64) (*header, error) {
 	if err := binary.Read(io.NewSectionReader(r, int64(binary.Size(preamble{})), fixedSize), le, &h.fields); err != nil {
 		return nil, asDamage(err)
 	}
-	if h.labelLen() > MaxLabel || h.Size < 0 || h.Size > maxPayload {
+	if h.labelLen() > maxLabel || h.Size < 0 || h.Size > maxPayload {
 		return nil, badHeader
 	}
 	raw := make([]byte, h.payload())

@@ -30,6 +30,10 @@ func (c *Cache) lockByte(ctx context.Context, at int64) (*os.File, error) {
 	if err := os.MkdirAll(c.path(draftsName), 0o777); err != nil {
 		return nil, writeError(err)
 	}
+	// The ledger and the drafts may be writable in a folder that is not.
+	if err := unix.Faccessat(unix.AT_FDCWD, c.Dir(), unix.W_OK, unix.AT_EACCESS); err != nil {
+		return nil, writeError(&os.PathError{Op: "write", Path: c.Dir(), Err: err})
+	}
 	file, err := os.OpenFile(c.path(ledgerName), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o666)
 	if err != nil {
 		return nil, writeError(err)

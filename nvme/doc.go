@@ -15,4 +15,8 @@
 // Read ends by checking that the file is still the one that was opened, and
 // returns [ErrChanged] if not. A file that is deleted, or replaced by a rename,
 // goes on serving its original bytes.
+//
+// A [Cache] is a folder of files that are made once and read many times, under
+// a size limit and shared between processes. A [Draft] becomes an [Entry] all
+// at once, and an Entry checks every byte that it reads.
 package nvme

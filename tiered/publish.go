@@ -49,6 +49,11 @@ func (c *Consumer) Publish(ctx context.Context, key string, weights ...Weight) (
 			return nil, wrongSize(&o.tensors[i], int64(len(w.Host)))
 		}
 	}
+	// The draft's own call would end early if the store closed it.
+	if err := c.store.enter(); err != nil {
+		return nil, err
+	}
+	defer c.store.calls.Done()
 	d, err := c.begin(ctx, o)
 	if err != nil {
 		return nil, err
