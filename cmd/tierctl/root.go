@@ -75,6 +75,7 @@ func rootCommand(con *console) *cobra.Command {
 	root.PersistentFlags().BoolVar(&con.json, "json", false, "print one JSON value on standard output")
 	root.AddCommand(
 		benchCommand(con),
+		cacheCommand(con),
 		completionCommand(con),
 		demoCommand(con),
 		doctorCommand(con),

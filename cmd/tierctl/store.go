@@ -26,6 +26,7 @@ type storeFlags struct {
 	device    string
 	vram, ram size.Size
 	reads     nvme.Mode
+	cache     cacheFlags
 	simLink   int64
 	trace     string
 	logEvery  time.Duration // for commands that call defineLogStats
@@ -36,6 +37,7 @@ func (f *storeFlags) define(cmd *cobra.Command) {
 	define(cmd, &f.vram, parseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
 	define(cmd, &f.ram, parseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
 	define(cmd, &f.reads, parseReads, "reads MODE", "how files are read: auto, nomap or buffered (default auto)", "auto", "nomap", "buffered")
+	f.cache.define(cmd)
 	cmd.Flags().StringVar(&f.trace, "trace", "", "record a trace for simulate in `FILE`")
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, such as 25GB/s (default unlimited)")
 }
@@ -114,10 +116,12 @@ func (f *storeFlags) options(con *console, dev vram.Device) (tiered.Options, err
 		mem, err := sysinfo.Memory()
 		return mem.Total, err
 	})
+	cacheBytes, cacheErr := f.cache.limitBytes()
 	return tiered.Options{
 		Backend: dev, VRAM: vramBytes, RAM: ramBytes, Reads: f.reads,
+		CacheDir: f.cache.dir, CacheSize: cacheBytes,
 		Logger: con.logger(), LogEvery: f.logEvery,
-	}, cmp.Or(vramErr, ramErr)
+	}, cmp.Or(vramErr, ramErr, cacheErr)
 }
 
 // resolve returns a budget in bytes. It asks for the total only to take a percentage of it.
