@@ -128,7 +128,7 @@ func (p *Policy) presume(g *Group) {
 		return
 	}
 	period := max(g.model.firstPeriod(), 1)
-	g.usage = usage{cyclic: !g.sparse, lastUse: p.clock, period: period, longest: period, heat: p.pace.now - 1}
+	g.usage = usage{cyclic: !g.sparse, lastUse: p.clock, period: period, latest: period, longest: period, heat: p.pace.now - 1}
 	for _, b := range g.blocks {
 		if b.period == 0 {
 			b.setUsage(g.usage)

@@ -23,6 +23,7 @@ type Cursor struct {
 	history history
 	period  int32  // of the latest cyclic group
 	latest  *Group // the latest dense group
+	lastKey uint64
 	hints   []hint
 	active  int64 // when it last acquired or hinted
 
@@ -154,6 +155,10 @@ func (c *Cursor) fetchPlaced(groups []*Group) {
 
 func (c *Cursor) observe(groups []*Group) {
 	p := c.policy
+	if c.repeats(groups) {
+		c.active = p.clock
+		return
+	}
 	p.clock++
 	p.pace.tick()
 	gap, verdict := c.history.add(groups, p.clock, p.denseGroups)
@@ -182,6 +187,19 @@ func (c *Cursor) observe(groups []*Group) {
 	if p.clock >= p.plan.next {
 		p.replan()
 	}
+}
+
+// repeats reports whether the consumer acquires the dense groups that it just
+// did, as it does for each micro-batch. That is one step of a cycle, not a cycle of one step.
+func (c *Cursor) repeats(groups []*Group) bool {
+	before, plain := c.lastKey, true
+	c.lastKey = 0
+	for _, g := range groups {
+		c.lastKey += g.id
+		// While others run, time passes and the groups must not look idle.
+		plain = plain && !g.sparse && !g.model.dormant && g.lastUse == c.policy.clock
+	}
+	return plain && c.lastKey == before
 }
 
 // idleCheck is how often, in acquires, idle cursors are looked for.

@@ -75,7 +75,7 @@ func (p *Policy) replan() {
 		top -= int64(plannedWindow * float64(typical))
 	}
 	ram, readAhead := p.budget.RAM, min(plannedReadAhead*typical, p.budget.RAM/2)
-	if cycles > max(top, 0)+ram-typical {
+	if cycles > max(top, 0)+ram {
 		ram -= readAhead
 	}
 	for _, e := range entries {

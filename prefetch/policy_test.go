@@ -130,6 +130,30 @@ func TestModelsInTurnDoNotThrash(t *testing.T) {
 	atMost(t, "a round", r.passes(5, 0, all), 160-48+3)
 }
 
+func TestModelsInShortBurstsLoadOnceABurst(t *testing.T) {
+	r := newRig(48, 0)
+	var models [][]*prefetch.Group
+	for range 10 {
+		models = append(models, r.layers(16))
+	}
+	for round := range 10 {
+		atMost(t, fmt.Sprint("round ", round), r.uploads(func() {
+			for _, m := range models {
+				r.passes(3, 0, m)
+			}
+		}), 10*(16+3))
+	}
+}
+
+func TestMicroBatchesAreOneStep(t *testing.T) {
+	r := newRig(30, 0)
+	var twice []*prefetch.Group
+	for _, g := range r.layers(60) {
+		twice = append(twice, g, g)
+	}
+	atMost(t, "a pass", r.passes(4, 0, twice), 60-30+3)
+}
+
 func TestAChangeOfOrderIsFollowed(t *testing.T) {
 	r := newRig(30, 0)
 	groups := r.layers(60)

@@ -22,6 +22,7 @@ type usage struct {
 	lastUse int64
 	heat    float64 // log2 of the sum of 2^t over its uses, t in half-lives; it never needs decaying
 	period  int32   // acquires between uses, the very same number for a whole cycle
+	latest  int32   // the latest gap, or the period if that is longer
 	longest int32   // the longest of the latest gaps
 	cyclic  bool
 
@@ -72,7 +73,7 @@ func (p *Policy) use(g *Group, gap int64, before int32, verdict verdict) {
 	case !g.used:
 		g.heat = p.pace.now
 		g.period = g.model.firstPeriod()
-		g.longest = g.period
+		g.latest, g.longest = g.period, g.period
 	case gap > 0:
 		p.pace.sample(gap)
 		g.heat = p.pace.now + math.Log2(1+math.Exp2(g.heat-p.pace.now))
@@ -111,6 +112,7 @@ func (g *Group) learnPeriod(gap, before int32) {
 	case !near(shortest, g.period):
 		g.period = shortest
 	}
+	g.latest = max(gap, g.period)
 }
 
 func near(a, b int32) bool { return float64(max(a, b)) <= samePeriod*float64(min(a, b)) }
@@ -124,7 +126,7 @@ func (m *Model) firstPeriod() int32 {
 }
 
 // due is the time after which a cyclic block may have been left behind.
-func (u *usage) due() int64 { return u.lastUse + int64(u.longest)*9/8 }
+func (u *usage) due() int64 { return u.lastUse + int64(u.latest)*9/8 }
 
 // overdue is slower to give up on the model that is running, where a long pass is the likelier cause.
 func (p *Policy) overdue(u *usage, m *Model) bool {

@@ -16,7 +16,7 @@ import (
 func runCommand(con *console) *cobra.Command {
 	var (
 		flags   storeFlags
-		passes  = 3
+		passes  = 5
 		compute time.Duration
 	)
 	cmd := &cobra.Command{
@@ -53,7 +53,7 @@ limits a pass, and what more memory would buy.`,
 		},
 	}
 	flags.define(cmd)
-	define(cmd, &passes, parseCount, "passes N", "how many times to go through the model (default 3)")
+	define(cmd, &passes, parseCount, "passes N", "how many times to go through the model (default 5)")
 	define(cmd, &compute, parseDuration, "compute DURATION", "device time to spend on each group, such as 2ms (default none)")
 	defineLogStats(cmd, &flags.logEvery)
 	return cmd

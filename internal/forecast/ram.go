@@ -10,13 +10,13 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
-// PolicyBudget returns what a store's policy may plan with. Two staging chunks
-// stay out of the plan, and so does all of RAM where that is the device's memory.
+// PolicyBudget returns what a store's policy may plan with. A staging chunk
+// stays out of the plan, and so does all of RAM where that is the device's memory.
 func PolicyBudget(device vram.Info, top, ram int64) prefetch.Budget {
 	if device.Integrated {
 		return prefetch.Budget{Top: top}
 	}
-	return prefetch.Budget{Top: top, RAM: ram - 2*pipeline.ChunkFor(ram)}
+	return prefetch.Budget{Top: top, RAM: ram - pipeline.ChunkFor(ram)}
 }
 
 // cacheShare returns the RAM left to the cache by the plan and the staging ring, as a store divides it.
