@@ -1,0 +1,44 @@
+import pytest
+import transformers
+from nn_models import budget, build, config_of, nbytes
+
+import tierstore
+
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """Return the folder of a random model, which is built once and must not be changed."""
+    folders = {}
+
+    def folder(family, device):
+        if (family, device) not in folders:
+            folders[family, device] = tmp_path_factory.mktemp(family)
+            build(config_of(family, device)).save_pretrained(folders[family, device])
+        return folders[family, device]
+
+    return folder
+
+
+@pytest.fixture
+def load(device, cache):
+    """Load a folder twice: streamed, under a budget that is a share of its weights, and plainly."""
+
+    def both(folder, share=0.5, **options):
+        architecture = transformers.AutoConfig.from_pretrained(folder).architectures[0]
+        plain = getattr(transformers, architecture).from_pretrained(folder, **options).to(device)
+        limits = budget(device, int(nbytes(plain) * share))
+        return tierstore.from_pretrained(folder, device=device, cache_dir=cache, **limits, **options), plain
+
+    return both
+
+
+@pytest.fixture
+def llama(saved, load, device):
+    return load(saved("llama", device))

@@ -1,0 +1,204 @@
+"""Any module can be attached, and its weights are safe from whatever it does with them."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+from nn_models import MIB, assert_same, budget, nbytes, tokens, top
+from safetensors.torch import save_file
+from torch import nn
+
+import tierstore
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(width, 4, batch_first=True)
+        self.linear = nn.Linear(width, width)
+        self.misuse = None
+
+    def forward(self, x):
+        x = self.linear(x + self.attention(x, x, x)[0])
+        return self.misuse(self, x) if self.misuse else x
+
+
+class Net(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.offset = nn.Parameter(torch.randn(width))
+        self.blocks = nn.ModuleList(Block(width) for _ in range(8))
+        self.head = nn.Linear(width, width)
+        self.head.weight = self.blocks[0].linear.weight
+        self.register_buffer("scale", torch.rand(()))
+
+    def forward(self, x):
+        x = x + self.offset
+        for block in self.blocks:
+            x = block(x)
+        return nn.functional.linear(self.head(x), self.blocks[3].linear.weight[:5]) * self.scale
+
+
+@pytest.fixture
+def width(device):
+    return 512 if device == "cuda" else 128
+
+
+@pytest.fixture
+def plain(width, device):
+    return Net(width).to(device).eval()
+
+
+@pytest.fixture
+def x(width, device):
+    with torch.no_grad():
+        yield torch.randn(2, 3, width, device=device)
+
+
+@pytest.fixture
+def store(plain, device, cache):
+    return tierstore.Store(device, cache_dir=cache, **budget(device, nbytes(plain) // 2))
+
+
+@pytest.fixture(params=["streamed", "resident"])
+def net(request, plain, store, device):
+    if request.param == "resident":
+        store.set_budget(**budget(device, 2 * nbytes(plain)))
+    return tierstore.attach(copy.deepcopy(plain), store=store)
+
+
+def save(module, path, **changes):
+    tensors = {name: tensor.cpu().clone() for name, tensor in module.state_dict().items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+    return path
+
+
+@pytest.mark.parametrize("built_on", ["meta", "cpu"])
+def test_a_checkpoint_replaces_the_weights(built_on, plain, store, x, width, tmp_path):
+    path = save(plain, tmp_path / "net.safetensors", **{"head.weight": None, "offset": plain.offset.cpu().double()})
+    with torch.device(built_on):
+        net = Net(width)
+    assert tierstore.attach(net, path, store) is net
+    assert torch.equal(net(x), plain(x))
+    assert top(net.tierstore, "peak") <= nbytes(plain) // 2
+
+
+@pytest.mark.parametrize(("value", "fault"), [(None, "is missing"), (torch.ones(3), r"is \(3,\) there")])
+def test_a_checkpoint_that_does_not_fit_leaves_the_module_alone(value, fault, plain, store, x, tmp_path):
+    want = plain(x)
+    with pytest.raises(tierstore.CheckpointError, match=f"head.bias {fault}"):
+        tierstore.attach(plain, save(plain, tmp_path / "net.safetensors", **{"head.bias": value}), store)
+    assert torch.equal(plain.train().eval()(x), want)
+
+
+def test_published_weights_are_found_by_key(plain, store, x, width):
+    with torch.device("meta"):
+        later = Net(width)
+    with pytest.raises(tierstore.NotFoundError, match="attach it again"):
+        tierstore.attach(later, store=store, key="net")
+    with pytest.raises(tierstore.ArgumentError, match="meta device"):
+        tierstore.attach(later, store=store)
+
+    tierstore.attach(Net(width), store=store, key="net").tierstore.close()
+    first = tierstore.attach(copy.deepcopy(plain), store=store, key="net")
+    assert torch.equal(first(x), plain(x))
+    first.tierstore.close()
+    assert torch.equal(tierstore.attach(later, store=store, key="net")(x), plain(x))
+
+
+def test_a_transformers_model_is_attached_through_its_own_mapping(saved, device, cache):
+    folder = saved("mixtral", device)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    tierstore.attach(model, folder, device=device, cache_dir=cache, **budget(device, nbytes(plain) // 2))
+    assert_same(model, plain, tokens(device), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+def test_a_recurrent_module_keeps_its_own_list_of_weights(device, cache):
+    plain, x = nn.LSTM(16, 16, num_layers=2).to(device).eval(), torch.randn(5, 2, 16, device=device)
+    lstm = tierstore.attach(copy.deepcopy(plain), device=device, cache_dir=cache, **budget(device, 16 * MIB))
+    for _ in range(2):
+        torch.testing.assert_close(lstm(x)[0], plain(x)[0])
+
+
+def test_weights_read_between_calls_are_right_and_stay_so(net, plain, x):
+    weight, want = net.blocks[1].linear.weight, plain.blocks[1].linear.weight
+    assert isinstance(weight, nn.Parameter)
+    assert (weight.shape, weight.dtype, weight.device) == (want.shape, want.dtype, want.device)
+    view, on_cpu, state = weight.t()[2:].chunk(2)[1], weight.cpu(), net.state_dict()
+    net(x)
+    net.tierstore.sleep("nvme")
+    assert torch.equal(view, want.t()[2:].chunk(2)[1])
+    assert torch.equal(on_cpu, want.cpu())
+    assert weight[0].tolist() == want[0].tolist()
+    assert torch.equal(pickle.loads(pickle.dumps(weight)), want)
+    torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=0, check_device=False)
+    assert state["head.weight"] is state["blocks.0.linear.weight"]
+    with pytest.raises(tierstore.UnsupportedError, match=r"blocks\.1\.linear\.weight"):
+        weight.data_ptr()
+
+
+def test_a_view_that_is_returned_stays_right(net, plain, x):
+    net.blocks[1].misuse = lambda block, _: {"rows": block.linear.weight[:2]}
+    returned = net.blocks[1](x)["rows"]
+    net.tierstore.sleep("nvme")
+    assert torch.equal(returned, plain.blocks[1].linear.weight[:2])
+
+
+@pytest.mark.parametrize("keep", [lambda w: w, lambda w: w.t(), lambda w: w.data, lambda w: w.detach()[1]])
+def test_a_view_that_is_saved_raises_by_name(keep, net, plain, x):
+    kept = []
+    net.blocks[1].misuse = lambda block, x: kept.append(keep(block.linear.weight)) or x
+    for _ in range(2):
+        assert torch.equal(net(x), plain(x))
+    with pytest.raises(RuntimeError, match=r"blocks\.1\.linear\.weight"):
+        kept[0].sum()
+
+
+WRITES = {
+    "in place": lambda w: w.add_(1),
+    "through data": lambda w: w.data.add_(1),
+    "through a view": lambda w: w[0].zero_(),
+    "by index": lambda w: w.data.__setitem__(0, 1.0),
+    "as out": lambda w: torch.add(w, 1, out=w.data),
+    "replacing data": lambda w: setattr(w, "data", w + 1),
+}
+
+
+@pytest.mark.parametrize("leased", [False, True])
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_a_write_is_refused_by_name_and_changes_nothing(write, leased, net, plain, x):
+    def misuse(block, x):
+        write(block.linear.weight)
+        return x
+
+    net.blocks[1].misuse = misuse
+    with pytest.raises(tierstore.UnsupportedError, match=r"writing to blocks\.1\.linear\.weight"):
+        net(x) if leased else misuse(net.blocks[1], x)
+    net.blocks[1].misuse = None
+    assert torch.equal(net.blocks[1](x), plain.blocks[1](x))
+    assert torch.equal(net(x), plain(x))
+
+
+def test_a_parameter_that_is_replaced_is_used(net, plain, x):
+    for module in (net, plain):
+        module.blocks[2].linear.bias = nn.Parameter(torch.ones_like(plain.offset))
+    assert torch.equal(net(x), plain(x))
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_releases_the_leases(error, net, plain, x):
+    def fail(block, x):
+        raise error
+
+    net.blocks[4].misuse = fail
+    with pytest.raises(error):
+        net(x)
+    net.tierstore.sleep("nvme")  # refused while anything is leased
+    assert torch.equal(net.blocks[4].linear.weight, plain.blocks[4].linear.weight)
+    net.blocks[4].misuse = None
+    assert torch.equal(net(x), plain(x))

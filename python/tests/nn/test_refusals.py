@@ -1,0 +1,82 @@
+"""What is not supported is refused by name."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from nn_models import assert_same, build, config_of, tokens
+
+import tierstore
+
+
+def test_training(llama, device):
+    model, _ = llama
+    ids = tokens(device)
+    for train in (model.train, model.model.layers[0].mlp.train, model(ids, labels=ids).loss.backward):
+        with pytest.raises(tierstore.UnsupportedError, match="training"):
+            train()
+    with pytest.raises(tierstore.UnsupportedError, match=r"training.*lm_head\.weight"):
+        model.lm_head.weight.sum().backward()
+    assert not any(module.training for module in model.eval().modules())
+
+
+def test_moving_and_casting(llama, device):
+    model, plain = llama
+    for change in (model.half, model.lm_head.double, lambda: model.to("meta"), lambda: model.to(torch.bfloat16)):
+        with pytest.raises(tierstore.UnsupportedError, match="moving or casting"):
+            change()
+    assert model.to(device).float() is model
+    assert_same(model, plain, tokens(device))
+
+
+def test_loading_other_weights(llama):
+    model, plain = llama
+    with pytest.raises(RuntimeError, match=r"writing to lm_head\.weight"):
+        model.load_state_dict(plain.state_dict())
+
+
+def test_merging_a_lora(llama, device):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    adapted = []
+    for model in llama:
+        torch.manual_seed(0)
+        adapted.append(peft.get_peft_model(model, lora).eval())
+    with torch.no_grad():
+        assert torch.equal(adapted[0](tokens(device)).logits, adapted[1](tokens(device)).logits)
+    with pytest.raises(tierstore.UnsupportedError, match=r"writing to .*q_proj\.weight"):
+        adapted[0].merge_and_unload()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
+def test_copying_the_model(duplicate, llama):
+    with pytest.raises(tierstore.UnsupportedError, match="pickling or copying"):
+        duplicate(llama[0])
+
+
+def test_a_quantized_checkpoint(tmp_path):
+    config_of("llama", "cpu", quantization_config={"quant_method": "gptq", "bits": 4}).save_pretrained(tmp_path)
+    with pytest.raises(tierstore.UnsupportedError, match=r"quantized.*gptq"):
+        tierstore.from_pretrained(tmp_path, device="cpu")
+
+
+def test_a_pickled_checkpoint(tmp_path):
+    model = build(config_of("llama", "cpu"))
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    with pytest.raises(tierstore.CheckpointError, match="pickles"):
+        tierstore.from_pretrained(tmp_path, device="cpu")
+
+
+def test_arguments_that_cannot_apply(saved, tmp_path):
+    folder = saved("llama", "cpu")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        tierstore.from_pretrained(tmp_path / "absent")
+    with pytest.raises(tierstore.ArgumentError, match="device_map"):
+        tierstore.from_pretrained(folder, device_map="auto")
+    with tierstore.Store("cpu") as store:
+        with pytest.raises(tierstore.ArgumentError, match="store= was passed with ram"):
+            tierstore.from_pretrained(folder, store=store, ram="1GiB")
+        with pytest.raises(tierstore.ArgumentError, match="attached already"):
+            tierstore.attach(tierstore.from_pretrained(folder, store=store), folder, store)

@@ -1,0 +1,130 @@
+"""The last step of any load: a module's parameters give way to placeholders."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from .. import ArgumentError, CheckpointError, Store
+from . import _experts
+from ._guards import guard
+from ._handle import Handle
+from ._lender import Lender
+from ._origin import Origin
+from ._placeholder import Placeholder
+from ._plan import survey
+from ._recipe import Recipe
+from ._streamer import Binding, Streamer
+from ._weight import Weight
+
+# Given a weight's name, its recipe and whether it is leased by row, returns a servable recipe.
+Serve = Callable[[str, Recipe, bool], Recipe]
+
+
+@contextlib.contextmanager
+def opened(store: Store | None, **options: Any) -> Iterator[Store]:
+    """Yield the store that was given, or else a new one, which a failure closes."""
+    options = {name: value for name, value in options.items() if value is not None}
+    if store is not None:
+        if options:
+            raise ArgumentError(
+                f"store= was passed with {', '.join(options)}, which shape a new store: "
+                "pass them to tierstore.Store instead"
+            )
+        yield store
+        return
+    with contextlib.ExitStack() as on_failure:
+        yield on_failure.enter_context(Store(**options))
+        on_failure.pop_all()
+
+
+def unbound(source: str, faults: Sequence[str]) -> CheckpointError:
+    more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
+    return CheckpointError(
+        f"{source} does not fit the module: {'; '.join(sorted(faults)[:5])}{more}. "
+        "Check that the checkpoint was saved from this class and configuration"
+    )
+
+
+def bind(
+    root: nn.Module,
+    recipes: Mapping[int, Recipe],
+    store: Store,
+    origin: Origin,
+    serve: Serve,
+    *,
+    owns_store: bool,
+    route: bool = True,
+) -> None:
+    """Stream the parameters that have a recipe, which is found by their id.
+
+    Other parameters, and buffers, move to the store's device and stay there. With `route`,
+    experts are leased one by one.
+    """
+    lender = Lender(store, origin)
+    routed = {
+        path: {name: id(module._parameters[name]) for name in names}
+        for path, module in root.named_modules()
+        if route and (names := _experts.stacks(module))
+        if all(id(module._parameters[name]) in recipes for name in names)
+    }
+    by_row = {key for keys in routed.values() for key in keys.values()}
+
+    bindings: dict[int, Binding] = {}
+    for name, parameter in root.named_parameters():
+        if (key := id(parameter)) in recipes:
+            weight = Weight(name, serve(name, recipes[key], key in by_row))
+            placeholder = Placeholder.parameter(lender, weight, parameter.requires_grad)
+            bindings[key] = Binding(weight, placeholder, [])
+
+    views: _experts.Views = {}
+    mixtures = {
+        path: _experts.Mixture(path, lender, {n: bindings[k] for n, k in keys.items()}, views)
+        for path, keys in routed.items()
+    }
+    dense = {key: binding.weight for key, binding in bindings.items() if key not in by_row}
+    if not bindings:
+        raise ArgumentError(f"{type(root).__name__} has no parameters to stream")
+    try:
+        streamer = Streamer(
+            lender,
+            survey(root, dense),
+            {binding.weight: binding for binding in bindings.values()},
+            [group for mixture in mixtures.values() for group in mixture.groups()],
+        )
+    except BaseException:
+        lender.close()
+        raise
+
+    _replace_tensors(root, bindings, lender)
+    root.eval()
+    guard(root)
+    streamer.install()
+    for path, mixture in mixtures.items():
+        mixture.install(root.get_submodule(path), streamer)
+    vars(root)["tierstore"] = Handle(lender, owns_store)
+    _experts.warn_of_whole_layers(root)
+
+
+def _replace_tensors(root: nn.Module, bindings: Mapping[int, Binding], lender: Lender) -> None:
+    # Holding the old tensors to the end keeps their ids from being reused.
+    parameters = [
+        (module, name, parameter)
+        for module in root.modules()
+        for name, parameter in module._parameters.items()
+        if parameter is not None
+    ]
+    for module, name, parameter in parameters:
+        if binding := bindings.get(id(parameter)):
+            setattr(module, name, binding.placeholder)
+            binding.slots.append((module._parameters, name))
+        else:
+            parameter.data = parameter.data.to(lender.device)
+    moved = {buffer: buffer.to(lender.device) for buffer in root.buffers()}
+    for module in root.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None:
+                module._buffers[name] = moved[buffer]

@@ -1,0 +1,87 @@
+"""What a module with streamed weights refuses, or must do another way."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from .. import UnsupportedError
+from ._placeholder import Placeholder, no_training
+
+
+class Override:
+    """A method set on one module. It refers to the module weakly, so that dropping the
+    module frees its memory at once.
+    """
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(
+            "pickling or copying a module with streamed weights is not supported: "
+            "load it again, or save its state_dict()"
+        )
+
+
+class _Method(Override):
+    def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
+        self._function, self._module = function, weakref.ref(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._module(), *args, **kwargs)
+
+
+def guard(root: nn.Module) -> None:
+    """Guard every module that has placeholders in or under it."""
+    for module in root.modules():
+        if not any(isinstance(parameter, Placeholder) for parameter in module.parameters()):
+            continue
+        methods: dict[str, Callable[..., Any]] = {
+            "train": _train,
+            "_apply": _apply,
+            "_save_to_state_dict": _save_to_state_dict,
+        }
+        if hasattr(module, "get_compiled_call"):
+            methods["get_compiled_call"] = _get_compiled_call
+        if isinstance(module, nn.RNNBase):
+            methods["flatten_parameters"] = lambda _: None  # cuDNN would move the weights
+        vars(module).update({name: _Method(method, module) for name, method in methods.items()})
+
+
+def _train(module: nn.Module, mode: bool = True) -> nn.Module:
+    if mode:
+        raise no_training("train() was called")
+    return type(module).train(module, mode)
+
+
+def _apply(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+    """Let `to` and its like through only where they would change nothing."""
+    kinds = {(p.dtype, p.device) for p in module.parameters() if isinstance(p, Placeholder)}
+    for dtype, device in kinds:
+        probe = torch.empty(0, dtype=dtype, device=device)
+        if (changed := change(probe)) is not probe:
+            raise UnsupportedError(
+                f"moving or casting streamed weights ({dtype} on {device}, to {changed.dtype} on "
+                f"{changed.device}) is not supported: pass device= and dtype= when you load them"
+            )
+    return type(module)._apply(module, change, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+
+def _save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+    """Save copies on the CPU, since the device may not hold them all. Tied weights share one."""
+    type(module)._save_to_state_dict(module, saved, prefix, keep_vars)  # type: ignore[no-untyped-call]
+    for name, parameter in module._parameters.items():
+        if isinstance(parameter, Placeholder) and not keep_vars:
+            key, earlier = vars(parameter).get("saved_as", ("", lambda: None))
+            copy = earlier()
+            if copy is None or saved.get(key) is not copy:
+                copy = parameter.cpu()
+            saved[prefix + name] = copy
+            vars(parameter)["saved_as"] = (prefix + name, weakref.ref(copy))
+
+
+def _get_compiled_call(module: nn.Module, compile_config: object) -> nn.Module:
+    """Keep `generate` from compiling, since a graph would replay without leases."""
+    return module

@@ -1,0 +1,52 @@
+"""The `tierstore` attribute of a module whose weights are streamed."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from .. import Model, Store
+from ._guards import Override
+from ._lender import Lender
+
+
+class Handle(Override):
+    """A module's place in its store. As a context manager, it closes on exit."""
+
+    def __init__(self, lender: Lender, owns_store: bool) -> None:
+        self._lender, self._owns_store = lender, owns_store
+
+    @property
+    def store(self) -> Store:
+        return self._lender.store
+
+    @property
+    def model(self) -> Model:
+        """The weights as the store has them. Do not keep it: loading again replaces it."""
+        return self._lender.model
+
+    def stats(self) -> dict[str, Any]:
+        """Return the figures of the whole store."""
+        return self.store.stats()
+
+    def sleep(self, to: Literal["ram", "nvme"] = "ram") -> None:
+        """Move the weights down to "ram" or "nvme", once any call in progress has ended."""
+        with self._lender.lock:
+            self.model.sleep(to)
+
+    def wake(self) -> None:
+        """Bring back as much as fits, ahead of the next call."""
+        with self._lender.lock:
+            self.model.wake()
+
+    def close(self) -> None:
+        """Free the weights, and the store too if it was opened for this module alone."""
+        with self._lender.lock:
+            self._lender.close()
+            if self._owns_store:
+                self.store.close()
+
+    def __enter__(self) -> Handle:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,154 @@
+"""A module's dealings with the store: leases, and loading again when that is needed."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .. import (
+    BusyError,
+    DamagedError,
+    Group,
+    Lease,
+    Model,
+    Selection,
+    Store,
+    TooLargeError,
+)
+from .._torch import torch_device
+from ._origin import Origin
+from ._weight import Loan, Weight, starts
+
+NO_ROOM = (TooLargeError, BusyError)
+
+
+def top_budget(store: Store) -> int:
+    """Return the budget of the memory that leases point into."""
+    return int(store.stats()["ram_budget_bytes" if store.device == "none" else "vram_budget_bytes"])
+
+
+@dataclass
+class Hold:
+    """A lease, and what it takes to get it again."""
+
+    groups: Sequence[str]
+    model: Model
+    lease: Lease
+
+
+class Lender:
+    """Leases groups of one model. Whoever calls it holds `lock`."""
+
+    def __init__(self, store: Store, origin: Origin) -> None:
+        self.store, self.device = store, torch_device(store)
+        self.lock = threading.RLock()
+        self.holds: list[Hold] = []
+        self._origin = origin
+        self._groups: Sequence[Group] = ()
+        self._members: Mapping[str, Sequence[Weight]] = {}
+        self._selections: dict[Sequence[str], Selection] = {}
+        # The last is in use. Any before it wait for their leases to end.
+        self._models: list[Model] = []
+        self._stale = False
+
+    @property
+    def model(self) -> Model:
+        return self._models[-1]
+
+    def close(self) -> None:
+        self._stale = False
+        for model in self._models:
+            model.unload()
+
+    def open(self, groups: Sequence[Group], members: Mapping[str, Sequence[Weight]]) -> None:
+        """Load the model in these groups. `members` has the weights of each dense one."""
+        self._models.append(self._origin.open(groups))
+        self._groups, self._members = groups, members
+        self._selections.clear()
+        self._stale = False
+        for name, weights in members.items():
+            for weight in weights:
+                weight.group = name
+        self._retire()
+
+    def distrust(self) -> None:
+        """Note that leased memory was written to, so that no later lease shows it."""
+        self._stale = True
+
+    def hold(self, groups: tuple[str, ...], experts: bool = False) -> Hold:
+        """Lease groups. For dense ones, see that each of their weights has a loan."""
+        if self._stale:
+            self.open(self._groups, self._members)
+        try:
+            lease = self._acquire(groups, experts)
+        except DamagedError:
+            self.open(self._groups, self._members)
+            lease = self._acquire(groups, experts)
+        hold = Hold(groups, self.model, lease)
+        self.holds.append(hold)
+        return hold
+
+    def release(self, depth: int) -> None:
+        """End all leases but the first `depth`."""
+        while len(self.holds) > depth:
+            self.holds[-1].lease.release()
+            self.holds.pop()
+        self._retire()
+
+    def lend(self, hold: Hold) -> None:
+        """Point the loans of a lease's weights at its memory."""
+        weights = [weight for group in hold.groups for weight in self._members[group]]
+        counts = [len(weight.parts()) for weight in weights]
+        for weight, address in zip(weights, starts(hold.lease.addresses(), counts), strict=True):
+            if not weight.lent and (weight.loan is None or weight.loan.address != address):
+                weight.loan = Loan(weight, self.store, address)
+
+    def copy(self, weight: Weight, device: torch.device) -> torch.Tensor:
+        """Read a weight from its files into memory of its own."""
+        tensor = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+        reads = weight.recipe.reads() or []
+        runs = tensor.view(-1).split([read.nbytes // weight.dtype.itemsize for read in reads])
+        targets = [(read.part, run.view(read.shape)) for read, run in zip(reads, runs, strict=True)]
+        try:
+            self.model.copy(targets)
+        except DamagedError:
+            self.open(self._groups, self._members)
+            self.model.copy(targets)
+        return tensor
+
+    def _acquire(self, groups: tuple[str, ...], experts: bool) -> Lease:
+        try:
+            if experts:  # too many combinations to remember
+                return self.model.acquire(*groups)
+            selection = self._selections.get(groups)
+            if selection is None:
+                selection = self._selections[groups] = self.model.select(*groups)
+            return selection.acquire()
+        except BusyError:
+            if not self.holds or any(hold.model is not self.model for hold in self.holds):
+                raise
+            return self._step_aside(groups)
+
+    def _step_aside(self, groups: tuple[str, ...]) -> Lease:
+        """Let go of what is held and ask for everything at once, which cannot deadlock.
+
+        Only dense groups are held while more is asked for, and they come back where they were.
+        """
+        everything = dict.fromkeys([*(g for hold in self.holds for g in hold.groups), *groups])
+        for hold in self.holds:
+            hold.lease.release()
+        with contextlib.ExitStack() as together:
+            try:
+                together.enter_context(self.model.acquire(*everything))
+            finally:
+                for hold in self.holds:
+                    hold.lease = self.model.acquire(*hold.groups)
+            return self.model.acquire(*groups)
+
+    def _retire(self) -> None:
+        while len(self._models) > 1 and not self.holds:
+            self._models.pop(0).unload()

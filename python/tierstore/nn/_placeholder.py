@@ -1,0 +1,179 @@
+"""What a module holds in place of a weight that is not leased."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .. import UnsupportedError
+from ._lender import NO_ROOM, Lender
+from ._weight import Weight, written
+
+View = Callable[[torch.Tensor], torch.Tensor]
+
+
+def no_training(what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"training is not supported ({what}): streamed weights are read-only. "
+        "Train an ordinary copy of the model, and pass that to tierstore.attach"
+    )
+
+
+class Placeholder(torch.Tensor):
+    """A weight's shape, dtype and device, with no memory.
+
+    An operator that reads it runs under a lease. A view of it is another placeholder, so that a
+    write through the view is caught, and the view stays right for as long as it is kept.
+    """
+
+    lender: Lender
+    weight: Weight
+    views: tuple[View, ...]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def parameter(cls, lender: Lender, weight: Weight, requires_grad: bool) -> torch.nn.Parameter:
+        def refuse(_: torch.Tensor) -> NoReturn:
+            raise no_training(f"backward reached {weight.name}")
+
+        like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+        self: Any = cls._like(like, lender, weight, ())
+        self._is_param = self._is_hf_initialized = True
+        if weight.dtype.is_floating_point or weight.dtype.is_complex:
+            self.requires_grad_().register_hook(refuse)
+        parameter: torch.nn.Parameter = self.requires_grad_(requires_grad)
+        return parameter
+
+    @classmethod
+    def _like(cls, like: torch.Tensor, lender: Lender, weight: Weight, views: tuple[View, ...]) -> Placeholder:
+        with torch.inference_mode(False):
+            self = cls._make_wrapper_subclass(
+                cls,
+                like.shape,
+                like.stride(),
+                like.storage_offset(),
+                dtype=like.dtype,
+                device=lender.device,
+            )
+        self.lender, self.weight, self.views = lender, weight, views
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        _refuse_writes(func, args, kwargs)
+        if func.is_view:
+            # Inference mode passes on `to`, `reshape` and the like whole, and they may copy.
+            result = func.decompose(*args, **kwargs)
+            return args[0]._view(func, args[1:], kwargs) if result is NotImplemented else result
+
+        with contextlib.ExitStack() as leases:
+            memory = set()
+
+            def values(placeholder: Placeholder) -> torch.Tensor:
+                tensor = leases.enter_context(placeholder._leased())
+                memory.add(tensor.untyped_storage()._cdata)
+                return placeholder._through_views(tensor)
+
+            def own(tensor: torch.Tensor) -> torch.Tensor:
+                return tensor.clone() if shares(tensor, memory) else tensor
+
+            args, kwargs = tree_map_only(Placeholder, values, (args, kwargs))
+            return tree_map_only(torch.Tensor, own, func(*args, **kwargs))
+
+    def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def placeholder(like: torch.Tensor, view: View) -> Placeholder:
+            return self._like(like, self.lender, self.weight, (*self.views, view))
+
+        def nth(index: int) -> View:
+            return lambda tensor: func(tensor, *args, **kwargs)[index]
+
+        whole = torch.empty(self.weight.shape, dtype=self.weight.dtype, device="meta")
+        result = func(self._through_views(whole), *args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            return placeholder(result, lambda tensor: func(tensor, *args, **kwargs))
+        return [placeholder(like, nth(index)) for index, like in enumerate(result)]
+
+    def _through_views(self, tensor: torch.Tensor) -> torch.Tensor:
+        for view in self.views:
+            tensor = view(tensor)
+        return tensor
+
+    @contextlib.contextmanager
+    def _leased(self) -> Iterator[torch.Tensor]:
+        lender, weight = self.lender, self.weight
+        with lender.lock:
+            depth = len(lender.holds)
+            try:
+                usable = weight.lent
+                if weight.group is not None and not usable:
+                    with contextlib.suppress(*NO_ROOM):
+                        lender.lend(lender.hold((weight.group,)))
+                        usable = True
+                if usable and weight.loan:
+                    yield weight.loan.tensor.detach()
+                else:
+                    yield lender.copy(weight, lender.device)
+            finally:
+                lender.release(depth)
+
+    def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
+        """Return the values in memory of their own, read from the files."""
+        with self.lender.lock:
+            tensor = self.lender.copy(self.weight, torch.device("cpu"))
+        return self._through_views(tensor).to(memory_format=memory_format)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self:
+            raise written(self.weight.name)
+
+    def data_ptr(self) -> NoReturn:
+        raise UnsupportedError(f"{self.weight.name} has no address outside its module's forward: use a clone() of it")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.cpu().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.detach().clone().__dlpack__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._ordinary()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def _ordinary(self) -> torch.Tensor:
+        copy = self.detach().clone()
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(copy, self.requires_grad)
+        return copy
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"streamed({self.weight.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
+
+
+def shares(tensor: torch.Tensor, storage_ids: set[int]) -> bool:
+    return tensor.layout is torch.strided and tensor.untyped_storage()._cdata in storage_ids
+
+
+def _refuse_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    if not func._schema.is_mutable:
+        return
+    for at, argument in enumerate(func._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            for leaf in tree_leaves(args[at] if at < len(args) else kwargs.get(argument.name)):
+                if isinstance(leaf, Placeholder):
+                    raise written(leaf.weight.name)

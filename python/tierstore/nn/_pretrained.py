@@ -1,0 +1,154 @@
+"""transformers' own loading, run on tensors that only record it."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import Store
+from ._bind import bind, opened, unbound
+from ._experts import IMPLEMENTATION
+from ._origin import Checkpoint
+from ._recipe import Recipe
+from ._repository import find_class, find_weights, read_config
+from ._trace import Trace, Traced
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    device: str | torch.device | None = None,
+    vram: int | str | None = None,
+    ram: int | str | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    store: Store | None = None,
+    dtype: str | torch.dtype | None = None,
+    model_class: type | None = None,
+    **options: Any,
+) -> Any:
+    """Return a transformers model whose weights are leased from a store around their use.
+
+    `path` is a folder or a hub id. Without `store`, one is opened from `device`, `vram`, `ram`
+    and `cache_dir`, and closed with the model. `model_class` is a model's class or an auto
+    class; the default is the class that saved the checkpoint. Other options go to transformers.
+    The model's `tierstore` attribute is a `Handle`.
+    """
+    name = os.path.expanduser(path)
+    config = read_config(name, options)
+    cls = find_class(name, config, model_class, options)
+    weights = find_weights(name, config, options)
+    route = options.get("experts_implementation") in (None, IMPLEMENTATION)
+    if route:
+        options.pop("experts_implementation", None)
+
+    owned = store is None
+    with (
+        opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir) as store,
+        torch.inference_mode(False),
+    ):
+        loading = _Loading(store, weights)
+        try:
+            result = loading.through(cls).from_pretrained(name, dtype=dtype, **options)
+            model = result[0] if isinstance(result, tuple) else result
+            recipes, origin = recipes_of(model), loading.origin
+        finally:
+            loading.close()
+        bind(model, recipes, store, origin, origin.serve, owns_store=owned, route=route)
+    return result
+
+
+class _Loading:
+    """Opens the files when transformers asks for them, which is once it has fetched them all."""
+
+    origin: Checkpoint
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path = store, path
+        self._trace: Trace | None = None
+
+    def through(self, cls: Any) -> Any:
+        """Return a class whose `from_pretrained` builds a `cls`, but loads it from here."""
+        members = {
+            "__module__": cls.__module__,
+            "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
+            "_load_pretrained_model": staticmethod(self._load),
+            "_finalize_model_loading": staticmethod(self._finalize),
+        }
+        return type(cls)(cls.__name__, (cls,), members)
+
+    def close(self) -> None:
+        if self._trace is not None:
+            self._trace.files.unload()
+
+    def _load(self, model: Any, state_dict: Any, files: Any, load_config: Any) -> tuple[Any, None]:
+        self._trace = Trace(self._store.load(self._path))
+        self.origin = Checkpoint(self._store, self._path, self._trace.files.info.version)
+        return _load(model, self._trace, load_config, self._path), None
+
+    def _finalize(self, model: Any, load_config: Any, report: Any) -> Any:
+        return _finalize(model, load_config, report, self._path)
+
+
+def load_built(model: Any, trace: Trace, path: str) -> None:
+    """Load a transformers model that the caller has built, in the dtypes that it has."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    load_config = LoadStateDictConfig(
+        pretrained_model_name_or_path=path,
+        dtype=model.dtype,
+        weight_mapping=get_model_conversion_mapping(model),
+    )
+    report = _load(model, trace, load_config, path)
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)  # or its buffers would be left empty
+    _finalize(model, load_config, report, path)
+
+
+def recipes_of(model: nn.Module) -> dict[int, Recipe]:
+    return {id(p): p.recipe for p in model.parameters() if isinstance(p, Traced)}
+
+
+def _load(model: Any, trace: Trace, load_config: Any, path: str) -> Any:
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+
+    report, _ = convert_and_load_state_dict_in_model(model, trace.state_dict(), load_config)
+    trace.loaded = True
+    # Refuse now, before transformers fills what is missing with random numbers.
+    tied = model.all_tied_weights_keys
+    outlook = copy.deepcopy(report)
+    outlook.missing_keys -= {*tied, *tied.values()}
+    model._adjust_missing_and_unexpected_keys(outlook)
+    _refuse_unbound(model, outlook, path)
+
+    for module in model.modules():
+        for name, tensor in [*module._buffers.items(), *module._parameters.items()]:
+            if isinstance(tensor, Traced) and (name in module._buffers or not tensor.numel()):
+                value: Any = tensor.make()
+                if name not in module._buffers:
+                    value = nn.Parameter(value, tensor.requires_grad)
+                value._is_hf_initialized = True
+                setattr(module, name, value)
+    return report
+
+
+def _finalize(model: Any, load_config: Any, report: Any, path: str) -> Any:
+    report = model._finalize_model_loading(model, load_config, report)
+    report_of_ties = copy.deepcopy(report)
+    report_of_ties.missing_keys |= {name for name, p in model.named_parameters() if p.is_meta}
+    _refuse_unbound(model, report_of_ties, path)
+    return report
+
+
+def _refuse_unbound(model: nn.Module, report: Any, path: str) -> None:
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    faults = [f"{name} is missing" for name in report.missing_keys & parameters]
+    faults += [
+        f"{name} is {tuple(there)} there, and {tuple(here)} here" for name, there, here in report.mismatched_keys
+    ]
+    if faults:
+        raise unbound(path, faults)

@@ -1,0 +1,240 @@
+"""Leases around a module's calls."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from .. import Group, Model, TooLargeError
+from ._guards import Override
+from ._lender import Lender, top_budget
+from ._placeholder import no_training, shares
+from ._plan import Node, Plan, make_plan
+from ._weight import Loan, Weight, written
+
+
+@dataclass(eq=False)
+class Binding:
+    """A weight's placeholder, and each place in a module's `_parameters` that it fills."""
+
+    weight: Weight
+    placeholder: nn.Parameter
+    slots: list[tuple[dict[str, Any], str]]
+
+
+@dataclass(eq=False)
+class Unit:
+    """What one lease covers."""
+
+    groups: tuple[str, ...]
+    bindings: list[Binding]
+    model: Model | None = None  # which its loans were last checked against
+
+
+class Streamer:
+    """Shows a module its weights while it runs.
+
+    The modules' parameters are shared state, so one thread is inside the model at a time.
+    """
+
+    def __init__(
+        self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], experts: Sequence[Group]
+    ) -> None:
+        self._lender, self._root, self._bindings, self._experts = lender, root, bindings, experts
+        self._nbytes = sum(weight.nbytes for weight in bindings)
+        self._running = False
+        self._resident = False  # whether the last call leased the whole model at once
+        self._plan = Plan()
+        self._whole = Unit((), [])
+        self.budget = top_budget(lender.store)
+        self._adopt(make_plan(root, self.budget))
+        if lender.model.least_budget > self.budget:
+            self._adopt(make_plan(root, 0))
+        if lender.model.least_budget > self.budget:
+            self._refuse_budget()
+
+    def install(self) -> None:
+        """Take over the calls of the plan's modules."""
+        units: list[tuple[Node, Unit | None]] = [(node, None) for node in self._plan.above]
+        units += [(node, self._unit(node.weights)) for node in self._plan.units]
+        for node, unit in units:
+            if (module := node.module()) is not None:
+                vars(module)["_call_impl"] = _Call(module, self, unit)
+
+    def call(self, module: nn.Module, unit: Unit | None, args: Any, kwargs: Any) -> Any:
+        with self._lender.lock:
+            if self._running:
+                return self._run(module, None if self._resident else unit, args, kwargs)
+            recording = torch.is_grad_enabled()
+            try:
+                self._running = True
+                with torch.no_grad():
+                    output = self._run_outermost(module, args, kwargs)
+            finally:
+                self._running = False
+        return tree_map_only(torch.Tensor, _bar_backward, output) if recording else output
+
+    def _run_outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        lender = self._lender
+        depth = len(lender.holds)
+        try:
+            # A lease of all the weights proves that they fit, unless experts are left out of it.
+            if self._experts or not self._resident:
+                self.budget = top_budget(lender.store)
+            self._resident = bool(self._whole.groups) and self._nbytes <= self.budget and self._hold_whole()
+            if self._resident:
+                return self._show(module, self._whole, args, kwargs)
+            if not depth:
+                self._follow_budget()
+            return self._run(module, vars(module)["_call_impl"].unit, args, kwargs)
+        finally:
+            lender.release(depth)
+
+    def _hold_whole(self) -> bool:
+        try:
+            self._lender.hold(self._whole.groups)
+        except TooLargeError:
+            self.budget = top_budget(self._lender.store)
+            return False
+        return True
+
+    def _run(self, module: nn.Module, unit: Unit | None, args: Any, kwargs: Any) -> Any:
+        if unit is None or not unit.groups:
+            return type(module)._call_impl(module, *args, **kwargs)
+        lender = self._lender
+        depth = len(lender.holds)
+        try:
+            lender.hold(unit.groups)
+            return self._show(module, unit, args, kwargs)
+        finally:
+            lender.release(depth)
+
+    def _show(self, module: nn.Module, unit: Unit, args: Any, kwargs: Any) -> Any:
+        """Call the module with the newest lease's tensors in place of the placeholders."""
+        hold = self._lender.holds[-1]
+        taken = [binding for binding in unit.bindings if not binding.weight.lent]
+        if unit.model is not hold.model or not all(binding.weight.loan for binding in taken):
+            self._lender.lend(hold)
+            unit.model = hold.model if len(taken) == len(unit.bindings) else None
+        misused: list[Loan] = []
+        try:
+            try:
+                _swap_in(taken)
+                output = type(module)._call_impl(module, *args, **kwargs)
+            finally:
+                try:
+                    _swap_out(taken, misused)
+                except BaseException:  # Ctrl-C must leave no module with a tensor
+                    _swap_out(taken, misused)
+                    raise
+            return _rescue(output, misused) if misused else output
+        finally:
+            for loan in misused:
+                if loan.was_written():
+                    self._lender.distrust()
+                loan.revoke()
+
+    def _unit(self, weights: Iterable[Weight]) -> Unit:
+        bindings = [self._bindings[weight] for weight in weights]
+        groups = dict.fromkeys(b.weight.group for b in bindings if b.weight.group is not None)
+        return Unit(tuple(groups), bindings)
+
+    def _adopt(self, plan: Plan) -> None:
+        self._lender.open([*plan.groups(), *self._experts], plan.members)
+        self._plan, self._planned_for = plan, self.budget
+        self._whole = self._unit(self._root.weights)
+
+    def _follow_budget(self) -> None:
+        """Go down to smaller modules if the budget has shrunk below what a layer needs."""
+        if self.budget >= self._planned_for:
+            return
+        largest = max((node.nbytes for node in self._plan.units if node.children), default=0)
+        if largest > self.budget // 2 or (largest and self._lender.model.least_budget > self.budget):
+            self._adopt(make_plan(self._root, min(self.budget, largest)))
+            self.install()
+        self._planned_for = self.budget
+
+    def _refuse_budget(self) -> NoReturn:
+        model = self._lender.model
+        largest = max(model.info.groups, key=lambda group: group.nbytes)
+        option = "ram" if self._lender.store.device == "none" else "vram"
+        raise TooLargeError(
+            f"a budget of {self.budget} bytes is too small for the largest weights, those of {largest.name}: "
+            f"pass {option}={model.least_budget} or more",
+            model.least_budget,
+        )
+
+
+class _Call(Override):
+    """Stands in for `Module._call_impl`.
+
+    Forward hooks would miss Ctrl-C, and could not keep a compiler from tracing through a lease.
+    """
+
+    def __init__(self, module: nn.Module, streamer: Streamer, unit: Unit | None) -> None:
+        self._module = weakref.ref(module)
+        self.unit = unit
+        self._call = torch.compiler.disable(streamer.call)  # type: ignore[no-untyped-call]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._module(), self.unit, args, kwargs)
+
+
+def _swap_in(bindings: list[Binding]) -> None:
+    for binding in bindings:
+        weight, placeholder = binding.weight, binding.placeholder
+        if weight.loan is None:
+            raise AssertionError(f"{weight.name} was leased without a loan")
+        weight.lent = True
+        # Kernels are chosen by this flag even under no_grad, and results must match to the bit.
+        if weight.loan.tensor.requires_grad != placeholder.requires_grad:
+            weight.loan.tensor.requires_grad = placeholder.requires_grad
+        for parameters, name in binding.slots:
+            if parameters.get(name) is placeholder:
+                parameters[name] = weight.loan.tensor
+
+
+def _swap_out(bindings: list[Binding], misused: list[Loan]) -> None:
+    for binding in bindings:
+        weight = binding.weight
+        if (loan := weight.loan) is not None:
+            for parameters, name in binding.slots:
+                if parameters.get(name) is loan.tensor:
+                    parameters[name] = binding.placeholder
+            if loan.state() != loan.clean:
+                misused.append(loan)
+                weight.loan = None
+        weight.lent = False
+
+
+def _rescue(output: Any, misused: list[Loan]) -> Any:
+    """Report a write, or else give the views in a call's output memory of their own."""
+    for loan in misused:
+        if loan.was_written():
+            raise written(loan.tensor.weight_name)
+    memory = {loan.storage_id for loan in misused}
+    return tree_map_only(torch.Tensor, lambda t: t.clone() if shares(t, memory) else t, output)
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> NoReturn:
+        raise no_training("backward through a streamed module")
+
+
+def _bar_backward(output: torch.Tensor) -> Any:
+    """Make backward fail by name, where it would otherwise leave gradients out in silence."""
+    if not output.is_floating_point() or output.requires_grad:
+        return output
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    return _NoBackward.apply(output, anchor)  # type: ignore[no-untyped-call]

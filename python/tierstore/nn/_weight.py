@@ -1,0 +1,103 @@
+"""A streamed weight, and the tensor that shows it while it is leased."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import Part, Store, UnsupportedError
+from .._torch import borrow
+from ._recipe import Recipe
+
+_storage_users = torch._C._storage_Use_Count
+
+
+def written(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"writing to {name} is not supported: it is streamed, and eviction would lose the change. "
+        "Change an ordinary copy of the model, and pass that to tierstore.attach"
+    )
+
+
+class Leased(torch.nn.Parameter):
+    """A parameter over leased memory. Operators take it for a plain one, at no cost."""
+
+    weight_name: str
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()  # unlike the real `data`, this counts writes with its parameter
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self:
+            raise written(self.weight_name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Parameter:
+        return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
+
+
+class Loan:
+    """A weight's view of its dense address. It serves every lease, unless it is misused."""
+
+    __slots__ = ("_storage", "address", "clean", "storage_id", "tensor")
+
+    def __init__(self, weight: Weight, store: Store, address: int) -> None:
+        with torch.inference_mode(False):
+            self.tensor = Leased(borrow(store, address, weight.shape, weight.dtype), False)
+        self.tensor.weight_name = weight.name
+        self.address = address
+        self._storage = self.tensor.untyped_storage()
+        self.storage_id: int = self._storage._cdata
+        self.clean = self.state()
+
+    def state(self) -> tuple[int, int, int, int]:
+        """Count the writes to the tensor, and who holds it or a view of it."""
+        return (
+            self.tensor._version,
+            self.tensor._use_count(),
+            _storage_users(self.storage_id),
+            sys.getrefcount(self.tensor),
+        )
+
+    def was_written(self) -> bool:
+        return self.tensor._version != self.clean[0]
+
+    def revoke(self) -> None:
+        """Make every view that is still about raise, as its memory may soon hold other bytes."""
+        torch._C._set_storage_data_ptr_access_error_msg(
+            self.storage_id,
+            f"a view of {self.tensor.weight_name} was kept after its lease ended: keep a clone() of it instead",
+        )
+
+
+class Weight:
+    """One parameter, however many modules share it."""
+
+    __slots__ = ("dtype", "group", "lent", "loan", "name", "nbytes", "recipe", "shape")
+
+    def __init__(self, name: str, recipe: Recipe) -> None:
+        self.name, self.recipe = name, recipe
+        self.shape, self.dtype, self.nbytes = recipe.shape, recipe.dtype, recipe.nbytes
+        self.group: str | None = None  # stays None for a stack of experts
+        self.loan: Loan | None = None
+        self.lent = False  # whether its modules show the loan now
+
+    def parts(self, row: int | None = None) -> list[Part]:
+        """Return what a group must hold, in order, for the weight or for one row of it."""
+        recipe = self.recipe if row is None else self.recipe.narrow(0, row, row + 1)
+        reads = recipe and recipe.reads()
+        if not reads:
+            raise AssertionError(f"{self.name} should have been converted")
+        return [read.part for read in reads]
+
+
+def starts(addresses: Sequence[int], part_counts: Sequence[int]) -> Iterator[int]:
+    """Yield where each weight begins, given where each of its parts does."""
+    at = 0
+    for count in part_counts:
+        yield addresses[at]
+        at += count
