@@ -75,7 +75,7 @@ type Group struct {
 
 // Inspect reads and validates a checkpoint's headers, with no store or device. The path is as for [Store.Load].
 func Inspect(ctx context.Context, path string) (*Info, error) {
-	src, err := openSource(ctx, path, nvme.Buffered, stats.New(nil))
+	src, err := openSource(ctx, path, false, nvme.Buffered, stats.New(nil))
 	if err != nil {
 		return nil, err
 	}
@@ -104,8 +104,12 @@ func newSource(ckpt *checkpoint.Checkpoint) *source {
 	return src
 }
 
-func openSource(ctx context.Context, path string, mode nvme.Mode, c *stats.Counters) (*source, error) {
-	ckpt, files, err := checkpoint.Open(ctx, path, func(path string) (*nvme.File, error) { return nvme.Open(path, mode, c) })
+func openSource(ctx context.Context, path string, alone bool, mode nvme.Mode, c *stats.Counters) (*source, error) {
+	open := checkpoint.Open[*nvme.File]
+	if alone {
+		open = checkpoint.OpenAlone
+	}
+	ckpt, files, err := open(ctx, path, func(path string) (*nvme.File, error) { return nvme.Open(path, mode, c) })
 	if err != nil {
 		return nil, err
 	}

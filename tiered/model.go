@@ -28,6 +28,8 @@ type LoadOptions struct {
 	// With has keys of published weights, whose tensors join the checkpoint's.
 	// A name may occur only once. A missing key is an error as for [Store.Find].
 	With []string
+	// Alone loads only the file at the path, even if it is a shard or holds no tensor.
+	Alone bool
 }
 
 // Model is a checkpoint in a store. It is safe for concurrent use.
@@ -82,7 +84,7 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 		return nil, err
 	}
 	defer s.calls.Done()
-	src, err := openSource(ctx, path, s.opts.Reads, s.counters)
+	src, err := openSource(ctx, path, opts.Alone, s.opts.Reads, s.counters)
 	if err != nil {
 		return nil, err
 	}

@@ -43,7 +43,7 @@ func (l *layout) join(headers []*header) (*Checkpoint, error) {
 	if want := headers[0].number("split.tensors.count"); c.Format == formatGGUF && len(headers) > 1 && want != 0 && want != len(c.Tensors) {
 		return nil, inFile(l.path(0), refuse(sameModel, "the parts hold %d tensors, but split.tensors.count is %d", len(c.Tensors), want))
 	}
-	if len(c.Tensors) == 0 {
+	if len(c.Tensors) == 0 && !l.alone {
 		return nil, inFile(l.path(0), refuse("give the file that holds the model's weights", "the file holds no tensors"))
 	}
 	return c, nil
@@ -54,7 +54,7 @@ func (l *layout) checkPart(file int, h, first *header) error {
 	switch {
 	case h.format != first.format:
 		return refuse(sameModel, "the file is %s, but %s is %s", h.format, l.files[0], first.format)
-	case h.format == formatGGUF:
+	case h.format == formatGGUF && !l.alone:
 		return h.checkSplit(file, len(l.files))
 	}
 	return nil

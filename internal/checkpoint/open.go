@@ -40,6 +40,15 @@ type Checkpoint struct {
 // closes the sources; on error, Open has closed them. The error matches
 // [io/fs.ErrNotExist] if path is absent, and [ErrInvalid] if it holds no sound model.
 func Open[S Source](ctx context.Context, path string, open func(path string) (S, error)) (*Checkpoint, []S, error) {
+	return openWith(ctx, resolve, path, open)
+}
+
+// OpenAlone is [Open] for just the weight file at path, which may be a shard, or hold no tensor.
+func OpenAlone[S Source](ctx context.Context, path string, open func(path string) (S, error)) (*Checkpoint, []S, error) {
+	return openWith(ctx, resolveAlone, path, open)
+}
+
+func openWith[S Source](ctx context.Context, resolve func(path string) (*layout, error), path string, open func(path string) (S, error)) (*Checkpoint, []S, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, nil, err
 	}

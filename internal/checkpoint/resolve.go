@@ -13,6 +13,7 @@ type layout struct {
 	files    []string // relative to dir
 	index    *index   // or nil
 	stem     string   // what the files are called, if that names the model better than dir does
+	alone    bool     // the one file need not be a whole model
 	warnings []string
 }
 
@@ -35,6 +36,29 @@ func resolve(path string) (*layout, error) {
 	return l, nil
 }
 
+func resolveAlone(path string) (*layout, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, inFile(path, refuse("give the path of one weight file", "it is not a regular file"))
+	}
+	dir, name := filepath.Split(path)
+	if dir, err = cleanDir(dir); err != nil {
+		return nil, err
+	}
+	return &layout{dir: dir, files: []string{name}, stem: stemOf(name), alone: true}, nil
+}
+
+func cleanDir(dir string) (string, error) {
+	// Joining paths drops "link/..", which the kernel reads as the parent of the link's target.
+	if slices.Contains(strings.Split(dir, "/"), "..") {
+		return realPath(dir)
+	}
+	return filepath.Clean(dir), nil
+}
+
 func locate(path string) (*layout, error) {
 	info, err := os.Stat(path)
 	if err != nil {
@@ -44,13 +68,9 @@ func locate(path string) (*layout, error) {
 	if !info.IsDir() {
 		dir, name = filepath.Split(path)
 	}
-	// Joining paths drops "link/..", which the kernel reads as the parent of the link's target.
-	if slices.Contains(strings.Split(dir, "/"), "..") {
-		if dir, err = realPath(dir); err != nil {
-			return nil, err
-		}
+	if dir, err = cleanDir(dir); err != nil {
+		return nil, err
 	}
-	dir = filepath.Clean(dir)
 	if name != "" {
 		return locateFile(dir, name)
 	}
