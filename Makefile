@@ -40,8 +40,16 @@ test: test-go test-c test-python
 test-go:
 	go test -race ./...
 
-test-c: lib build
-	$(MAKE) -C examples/c test
+test-c: build/c/api_test build/c/example
+	rm -rf build/c/cache
+	TIERSTORE_CACHE_DIR=build/c/cache build/c/api_test
+	TIERSTORE_CACHE_DIR=build/c/cache build/c/example cmd/libtierstore/testdata/tiny.safetensors layers.0 layers.1
+
+build/c/api_test: cmd/libtierstore/testdata/api_test.c
+build/c/example: examples/c/main.c
+build/c/api_test build/c/example: lib
+	@mkdir -p $(@D)
+	$(CC) -Wall -Wextra -Werror -O2 -pthread -Ibuild/include -o $@ $(filter %.c,$^) -Lbuild/lib -ltierstore -Wl,-rpath,'$$ORIGIN/../lib'
 
 test-python: lib venv
 	$(PYTHON) -m pytest

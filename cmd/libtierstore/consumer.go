@@ -6,6 +6,7 @@ import "C"
 import (
 	"cmp"
 	"context"
+	"sync/atomic"
 
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -15,6 +16,7 @@ type consumer struct {
 	owned
 	*tiered.Consumer
 	stream vram.StreamID
+	streak atomic.Int64 // how many acquires in a row have moved no byte
 }
 
 func (*consumer) kind() string  { return "consumer" }
@@ -37,7 +39,7 @@ func goConsumerOpen(h handle, stream C.uintptr_t, out *handle) C.tierstore_statu
 			return err
 		}
 		id := streamID(stream)
-		*out = handles.add(&consumer{owned{s}, s.Consumer(id), id})
+		*out = handles.add(&consumer{owned: owned{s}, Consumer: s.Consumer(id), stream: id})
 		return nil
 	})
 }

@@ -18,6 +18,7 @@ func premature(err error) bool {
 }
 
 // end frees a resource and its handle, unless it is too early for that.
+// What was dropped may be in its way, or may be waiting for it.
 func end[T resource](h handle) C.tierstore_status {
 	return with(h, func(r T) error {
 		r.owner().dropped.retry()

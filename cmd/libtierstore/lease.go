@@ -5,7 +5,6 @@ import "C"
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"sync"
 
@@ -77,25 +76,6 @@ func order(dev vram.Device, first, then vram.StreamID) error {
 		err = dev.Wait(then, event)
 	}
 	return errors.Join(err, dev.DestroyEvent(event))
-}
-
-//export goAcquire
-func goAcquire(h, modelHandle handle, groups *C.const_string, count C.size_t, wait *C.tierstore_wait, out *handle) C.tierstore_status {
-	return with(h, func(c *consumer) error {
-		m, modelErr := lookUp[*model](modelHandle)
-		names, namesErr := groupNames(groups, count)
-		if err := cmp.Or(modelErr, namesErr, required("lease", out)); err != nil {
-			return err
-		}
-		c.store.dropped.retry()
-		return run(wait, func(ctx context.Context) error {
-			l, err := c.Acquire(ctx, m.Model, names...)
-			if err == nil {
-				*out = handles.add(&lease{owned: c.owned, sharedLease: &sharedLease{Lease: l, home: c.stream, shares: 1}, stream: c.stream})
-			}
-			return err
-		})
-	})
 }
 
 //export goRelease

@@ -108,7 +108,7 @@ type loadOptions struct {
 }
 
 func (o *loadOptions) tiered() tiered.LoadOptions {
-	opts := tiered.LoadOptions{Name: o.Name, Priority: o.Priority, With: o.With}
+	opts := tiered.LoadOptions{Name: o.Name, Priority: o.Priority, With: o.With, Alone: o.Alone}
 	for _, g := range o.Groups {
 		parts := make([]tiered.Part, len(g.Parts))
 		for i, p := range g.Parts {

@@ -18,9 +18,11 @@ type pending struct {
 
 func (*pending) kind() string { return "pending call" }
 
+func unlimited(wait *C.tierstore_wait) bool { return wait == nil || wait.timeout_ms < 0 }
+
 // run does a call's work, for as long as the caller is willing to wait.
 func run(wait *C.tierstore_wait, work func(context.Context) error) error {
-	if wait == nil || wait.timeout_ms < 0 {
+	if unlimited(wait) {
 		return work(context.Background())
 	}
 	ctx, cancel := context.WithCancel(context.Background())

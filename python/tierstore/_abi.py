@@ -10,10 +10,10 @@ from . import _errors
 
 NATIVE = Path(__file__).parent / "_native"
 
-OK, WAITING, TOO_LARGE = 0, 1, 6
+OK, WAITING, CLOSED, TOO_LARGE = 0, 1, 3, 6
 ERRORS: dict[int, type[_errors.Error]] = {
     2: _errors.ArgumentError,
-    3: _errors.ClosedError,
+    CLOSED: _errors.ClosedError,
     4: _errors.NotFoundError,
     5: _errors.PathNotFoundError,
     7: _errors.BusyError,

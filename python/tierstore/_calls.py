@@ -41,6 +41,8 @@ def call(function: Callable[..., int], *arguments: object, out: object = None) -
         finish(function(*arguments, wait, *outputs), wait)
     except BaseException:
         cancel(wait)
+        if isinstance(out, Handle):  # the call may have succeeded meanwhile
+            out.drop()
         raise
 
 

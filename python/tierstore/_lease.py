@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from . import _dlpack
-from ._abi import library
+from ._abi import CLOSED, library
 from ._calls import Handle, call, check, encode_names, integer, query
 from ._errors import ArgumentError, ClosedError, NotFoundError
 from ._info import TensorInfo, parse_tensor
@@ -38,13 +38,9 @@ class Selection:
         stream = store._stream(stream)
         consumer = store._consumer(stream)
         lease = Lease(self, stream)
-        try:
-            call(lib.tierstore_acquire, consumer, self.model._handle, *self._names, out=lease._handle)
-            if store.device == "sim":  # its tensors are read by the host, which no stream holds up
-                call(lib.tierstore_sync, consumer)
-        except BaseException:
-            lease._handle.drop()
-            raise
+        call(lib.tierstore_acquire, consumer, self.model._handle, *self._names, out=lease._handle)
+        if store.device == "sim":  # its tensors are read by the host, which no stream holds up
+            check(lib.tierstore_sync(consumer, None))
         return lease
 
     def _describe(self, lease: Handle) -> list[tuple[TensorInfo, str]]:
@@ -70,7 +66,7 @@ class Lease:
 
     def addresses(self) -> list[int]:
         """Return the address of every part of every group, in order."""
-        handle, count, capacity = self._live(), ctypes.c_size_t(), 256
+        handle, count, capacity = self._live(), ctypes.c_size_t(), 64
         while True:
             addresses = (ctypes.c_size_t * capacity)()
             check(library().tierstore_addresses(handle, addresses, capacity, count))
@@ -103,7 +99,9 @@ class Lease:
         A tensor that was exported from the lease keeps the memory held until it is dropped.
         """
         if self._handle.value:
-            check(library().tierstore_release(self._handle))
+            status = library().tierstore_release(self._handle)
+            if status != CLOSED:  # by another thread, or just before an interrupt
+                check(status)
             self._handle.value = 0
 
     def __enter__(self) -> Lease:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from . import _dlpack
 from ._abi import Buffer
@@ -86,7 +87,7 @@ def wrap(
         return torch.empty(tuple(shape), dtype=dtype, device="cpu" if device[0] == _dlpack.CPU else f"cuda:{device[1]}")
     # Not every PyTorch takes every one-byte type through DLPack.
     carrier = "U8" if dtype.itemsize == 1 else file_dtype(dtype)
-    tensor = torch.from_dlpack(_dlpack.capsule(lease, address, device, carrier, shape, versioned=False))
+    tensor = from_dlpack(_dlpack.capsule(lease, address, device, carrier, shape, versioned=False))
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 

@@ -1,0 +1,176 @@
+// Tests what only a C caller can do: bad handles, NULL pointers, threads and forks.
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <tierstore.h>
+
+#define REQUIRE(condition) require(condition, #condition, __LINE__)
+#define OK(call) REQUIRE((call) == TIERSTORE_OK)
+#define FAILS(call, code, words) REQUIRE((call) == TIERSTORE_ERR_##code && strstr(tierstore_error(), words))
+
+static void require(int holds, const char *condition, int line) {
+	if (holds) return;
+	fprintf(stderr, "line %d: %s\nthe latest error: %s\n", line, condition, tierstore_error());
+	exit(1);
+}
+
+// The budget holds one layer.
+enum { LAYER = 1 << 20 };
+static char layers[2][LAYER];
+static const char *const names[] = {"layers.0", "layers.1"};
+static const char *const tensors[] = {"layers.0.w", "layers.1.w"};
+static const int64_t shape[] = {LAYER};
+
+static tierstore_store store;
+static tierstore_consumer consumer;
+static tierstore_model model;
+
+static void set_up(void) {
+	OK(tierstore_open("{\"device\": \"none\", \"ram\": \"1.5MiB\"}", &store));
+	OK(tierstore_consumer_open(store, 0, &consumer));
+	tierstore_weight weights[2];
+	for (int i = 0; i < 2; i++) {
+		memset(layers[i], 'a' + i, LAYER);
+		weights[i] = (tierstore_weight){tensors[i], "U8", shape, 1, {.host = layers[i], .bytes = LAYER}};
+	}
+	OK(tierstore_publish(consumer, "layers", weights, 2, NULL, &model));
+}
+
+static void test_options(void) {
+	tierstore_store other = 0;
+	FAILS(tierstore_open("{\"vrom\": 1}", &other), ARGUMENT, "vrom");
+	FAILS(tierstore_open("{\"ram\": \"lots\"}", &other), ARGUMENT, "lots");
+	FAILS(tierstore_open("{\"ram\": 0}", &other), ARGUMENT, "zero");
+	FAILS(tierstore_open("{\"reads\": \"fast\"}", &other), ARGUMENT, "nomap");
+	FAILS(tierstore_open("{} {}", &other), ARGUMENT, "follows");
+	FAILS(tierstore_open("{\"device\": \"cuda:99\"}", &other), DEVICE, "cuda");
+	REQUIRE(other == 0);
+	REQUIRE(strcmp(tierstore_version(), TIERSTORE_VERSION) == 0);
+}
+
+static void test_null(void) {
+	tierstore_handle out;
+	tierstore_lease lease;
+	const char *no_name = NULL;
+	FAILS(tierstore_open(NULL, NULL), ARGUMENT, "store is NULL");
+	FAILS(tierstore_stats(store, NULL), ARGUMENT, "json is NULL");
+	FAILS(tierstore_load(store, NULL, NULL, NULL, &out), ARGUMENT, "path is NULL");
+	FAILS(tierstore_find(store, "layers", NULL, NULL, NULL), ARGUMENT, "model is NULL");
+	FAILS(tierstore_sleep(model, NULL, NULL), ARGUMENT, "nvme");
+	FAILS(tierstore_acquire(consumer, model, NULL, 1, NULL, &out), ARGUMENT, "groups is NULL");
+	FAILS(tierstore_acquire(consumer, model, &no_name, 1, NULL, &out), ARGUMENT, "groups[0] is NULL");
+	FAILS(tierstore_acquire(consumer, model, names, (size_t)-1, NULL, &out), ARGUMENT, "elements");
+	FAILS(tierstore_acquire(consumer, model, names, 1, NULL, NULL), ARGUMENT, "lease is NULL");
+	FAILS(tierstore_copy(consumer, model, &(tierstore_target){.tensor = tensors[0], .buffer.bytes = LAYER}, 1, NULL), ARGUMENT, "host or device");
+	FAILS(tierstore_publish(consumer, "k", &(tierstore_weight){"w", "U8", NULL, 1, {0}}, 1, NULL, &out), ARGUMENT, "shape is NULL");
+	FAILS(tierstore_publish(consumer, "k", &(tierstore_weight){"w", "U8", shape, 1, {.device = (uintptr_t)layers, .bytes = 1}}, 1, NULL, &out),
+		ARGUMENT, "its buffer has 1");
+	OK(tierstore_acquire(consumer, model, names, 1, NULL, &lease));
+	FAILS(tierstore_address(lease, tensors[0], NULL, NULL), ARGUMENT, "address is NULL");
+	FAILS(tierstore_addresses(lease, NULL, 0, NULL), ARGUMENT, "count is NULL");
+	OK(tierstore_release(lease));
+}
+
+static void test_handles(void) {
+	tierstore_lease first, second;
+	OK(tierstore_acquire(consumer, model, names, 1, NULL, &first));
+	OK(tierstore_release(first));
+	OK(tierstore_acquire(consumer, model, names, 1, NULL, &second));
+	FAILS(tierstore_release(first), CLOSED, "lease");
+	FAILS(tierstore_release(model), ARGUMENT, "is a model, not a lease");
+	FAILS(tierstore_release(0), ARGUMENT, "no lease");
+	FAILS(tierstore_drop(second + 1), ARGUMENT, "no handle");
+	FAILS(tierstore_consumer_close(consumer), LEASED, "layers.0");
+	FAILS(tierstore_unload(model, NULL), LEASED, "layers.0");
+	OK(tierstore_release(second));
+	FAILS(tierstore_acquire(consumer, model, names, 2, NULL, &first), TOO_LARGE, "never fit");
+	REQUIRE(tierstore_error_needed() == 2 * LAYER);
+}
+
+static void test_waiting(void) {
+	tierstore_consumer other;
+	tierstore_lease held, shared, wanted = 0;
+	OK(tierstore_consumer_open(store, 0, &other));
+	OK(tierstore_acquire(other, model, names, 1, NULL, &held));
+	OK(tierstore_share(held, 0, &shared));
+	OK(tierstore_release(held));
+
+	tierstore_wait wait = {.timeout_ms = 0};
+	REQUIRE(tierstore_acquire(consumer, model, names + 1, 1, &wait, &wanted) == TIERSTORE_WAITING);
+	REQUIRE(tierstore_resume(wait.pending, 1) == TIERSTORE_WAITING);
+	FAILS(tierstore_cancel(wait.pending), CANCELLED, "cancel");
+	FAILS(tierstore_resume(wait.pending, 0), CLOSED, "pending call");
+	REQUIRE(wanted == 0);
+
+	REQUIRE(tierstore_acquire(consumer, model, names + 1, 1, &wait, &wanted) == TIERSTORE_WAITING);
+	OK(tierstore_drop(other));
+	OK(tierstore_release(shared));
+	OK(tierstore_resume(wait.pending, -1));
+	OK(tierstore_release(wanted));
+}
+
+static void *work(void *seed) {
+	tierstore_consumer own;
+	OK(tierstore_consumer_open(store, 0, &own));
+	for (uintptr_t i = 0; i < 200; i++) {
+		int layer = (i / 40 + (uintptr_t)seed) % 2;
+		tierstore_lease lease;
+		uintptr_t address;
+		int64_t bytes;
+		OK(tierstore_acquire(own, model, names + layer, 1, &(tierstore_wait){.timeout_ms = 60000}, &lease));
+		OK(tierstore_address(lease, tensors[layer], &address, &bytes));
+		REQUIRE(bytes == LAYER && memcmp((void *)address, layers[layer], LAYER) == 0);
+		OK(tierstore_release(lease));
+	}
+	REQUIRE(*tierstore_error() == 0); // other threads' failures are their own
+	OK(tierstore_consumer_close(own));
+	return NULL;
+}
+
+static void test_threads(void) {
+	pthread_t threads[4];
+	for (uintptr_t i = 0; i < 4; i++) REQUIRE(pthread_create(&threads[i], NULL, work, (void *)i) == 0);
+	for (int i = 0; i < 4; i++) pthread_join(threads[i], NULL);
+}
+
+static void test_fork(void) {
+	pid_t child = fork();
+	if (child == 0) {
+		tierstore_store other;
+		FAILS(tierstore_open(NULL, &other), FORK, "forked");
+		FAILS(tierstore_drop(model), FORK, "forked");
+		_exit(0);
+	}
+	int status;
+	REQUIRE(waitpid(child, &status, 0) == child && status == 0);
+}
+
+static void test_close(void) {
+	tierstore_lease lease;
+	char *json;
+	OK(tierstore_acquire(consumer, model, names, 1, NULL, &lease));
+	FAILS(tierstore_close(store), LEASED, "layers.0");
+	OK(tierstore_drop(store));
+	OK(tierstore_lease_info(lease, &json));
+	REQUIRE(strstr(json, "\"layers.0.w\"") != NULL);
+	tierstore_free(json);
+	OK(tierstore_release(lease));
+	FAILS(tierstore_model_info(model, &json), CLOSED, "model");
+}
+
+int main(void) {
+	alarm(120);
+	set_up();
+	test_options();
+	test_null();
+	test_handles();
+	test_waiting();
+	test_threads();
+	test_fork();
+	test_close();
+	puts("ok");
+}
