@@ -26,6 +26,12 @@ func (c count) value() slog.Value     { return slog.Uint64Value(*c.field) }
 func (c count) sample() sample        { return rising(float64(*c.field)) }
 func (c count) counter() *Counter     { return c.live }
 
+// millionths is the cell of a Counter that Prometheus shows in wholes.
+type millionths struct{ count }
+
+func (m millionths) subtract(earlier cell) { m.count.subtract(earlier.(millionths).count) }
+func (m millionths) sample() sample        { return rising(float64(*m.field) / million) }
+
 // sum is the cell of a count that is added up from other fields.
 type sum struct{ field *uint64 }
 
@@ -61,6 +67,18 @@ func (level) subtract(cell)       {}
 func (l level) value() slog.Value { return slog.Int64Value(*l.field) }
 func (l level) sample() sample    { return varying(float64(*l.field)) }
 func (level) counter() *Counter   { return nil }
+
+// longest is the cell of a greatest time, which a subtraction leaves as it is.
+type longest struct {
+	live  *Gauge
+	field *time.Duration
+}
+
+func (l longest) read()             { *l.field = time.Duration(l.live.Load()) }
+func (longest) subtract(cell)       {}
+func (l longest) value() slog.Value { return slog.Int64Value(l.field.Nanoseconds()) }
+func (l longest) sample() sample    { return varying(l.field.Seconds()) }
+func (longest) counter() *Counter   { return nil }
 
 // since returns now less earlier, or zero if that would be negative.
 func since[T uint64 | time.Duration](now, earlier T) T { return now - min(now, earlier) }

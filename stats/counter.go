@@ -52,6 +52,19 @@ func (g *Gauge) Set(n int64) { g.n.Store(n) }
 // Load returns the level.
 func (g *Gauge) Load() int64 { return g.n.Load() }
 
+// raise lifts the level to n, if it is lower.
+func (g *Gauge) raise(n int64) {
+	for old := g.n.Load(); old < n && !g.n.CompareAndSwap(old, n); {
+		old = g.n.Load()
+	}
+}
+
+// stopwatch is a sum of times.
+type stopwatch struct{ ns Counter }
+
+func (s *stopwatch) Load() time.Duration   { return duration(s.ns.Load()) }
+func (s *stopwatch) nanoseconds() *Counter { return &s.ns }
+
 // add returns a+b, or the greatest uint64 if the sum does not fit.
 func add(a, b uint64) (sum uint64, fits bool) {
 	sum, carry := bits.Add64(a, b, 0)

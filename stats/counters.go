@@ -37,9 +37,13 @@ type Counters struct {
 	FallbackDispatches Counter // work that took a slower path, such as a copy from unpinned memory
 	StallsUnmeasured   Counter // waits missing from the stall times
 
-	hits      [numTiers]Counter
-	stalls    [numTiers]stalls
-	overflows Counter
+	KernelCache KernelCache
+
+	launches   launches
+	dispatches dispatches
+	hits       [numTiers]Counter
+	stalls     [numTiers]stalls
+	overflows  Counter
 
 	log     *slog.Logger
 	device  atomic.Pointer[string]
@@ -55,7 +59,7 @@ type Counters struct {
 func New(log *slog.Logger) *Counters {
 	c := &Counters{log: orDiscard(log), created: time.Now(), models: map[string]*Model{}}
 	c.SetDevice("none")
-	c.VRAM.name, c.RAM.name = VRAM.String(), RAM.String()
+	c.VRAM.name, c.RAM.name, c.KernelCache.name = VRAM.String(), RAM.String(), "kernel cache"
 	c.UploadTime.unmeasured = &c.UploadsUnmeasured
 	for _, f := range table(c, new(Snapshot)) {
 		if counter := f.counter(); counter != nil && counter != &c.overflows {
@@ -98,6 +102,7 @@ func (c *Counters) Reset() {
 	defer c.mu.Unlock()
 	c.VRAM.resetPeak()
 	c.RAM.resetPeak()
+	c.dispatches.deviceMax.Set(0)
 	c.base = c.lifetime()
 }
 

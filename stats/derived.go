@@ -36,6 +36,37 @@ func (s Snapshot) UploadGBps() float64 { return gbps(s.BytesUploaded, s.UploadTi
 // NVMeGBps returns the disk's bandwidth while it was busy, in 10^9 bytes a second.
 func (s Snapshot) NVMeGBps() float64 { return gbps(s.NVMeBytes, s.NVMeTime) }
 
+// ThreadSlotUtilization returns the share of thread slots that their launches' elements needed.
+func (s Snapshot) ThreadSlotUtilization() float64 {
+	return ratio(since(s.ThreadSlotsScheduled, s.ThreadSlotsWasted), s.ThreadSlotsScheduled)
+}
+
+// ThreadSlotWaste returns the share of thread slots that were wasted.
+func (s Snapshot) ThreadSlotWaste() float64 {
+	return ratio(s.ThreadSlotsWasted, s.ThreadSlotsScheduled)
+}
+
+// ElementsPerThreadSlot returns the elements launched for each thread. It is
+// too high if ThreadSlotOverflows is not zero.
+func (s Snapshot) ElementsPerThreadSlot() float64 {
+	return ratio(s.ElementsLaunched, s.ThreadSlotsScheduled)
+}
+
+// MeanOccupancy returns the mean occupancy of the measured launches, from 0 to 1.
+func (s Snapshot) MeanOccupancy() float64 {
+	return ratio(s.OccupancySumPPM, s.OccupancyMeasured) / million
+}
+
+// MeanDispatchDeviceTime returns the device time of a dispatch whose events gave one.
+func (s Snapshot) MeanDispatchDeviceTime() time.Duration {
+	return mean(s.DispatchDeviceTime, since(s.TimedDispatches, s.DispatchDeviceTimeMissing))
+}
+
+// KernelCacheHitRate returns the share of requests for a kernel that memory or the cache folder served.
+func (s Snapshot) KernelCacheHitRate() float64 {
+	return ratio(total(s.KernelCacheHits, s.KernelCachePersistentHits), s.KernelCacheHits, s.KernelCachePersistentHits, s.KernelCacheMisses)
+}
+
 // derived returns the computed figures, under their names in JSON and logs.
 func (s Snapshot) derived() []slog.Attr {
 	return []slog.Attr{
@@ -48,6 +79,12 @@ func (s Snapshot) derived() []slog.Attr {
 		slog.Int64("mean_upload_time_ns", s.MeanUploadTime().Nanoseconds()),
 		slog.Float64("upload_gb_per_sec", s.UploadGBps()),
 		slog.Float64("nvme_gb_per_sec", s.NVMeGBps()),
+		slog.Float64("thread_slot_utilization", s.ThreadSlotUtilization()),
+		slog.Float64("thread_slot_waste", s.ThreadSlotWaste()),
+		slog.Float64("elements_per_thread_slot", s.ElementsPerThreadSlot()),
+		slog.Float64("mean_occupancy", s.MeanOccupancy()),
+		slog.Int64("mean_dispatch_device_time_ns", s.MeanDispatchDeviceTime().Nanoseconds()),
+		slog.Float64("kernel_cache_hit_rate", s.KernelCacheHitRate()),
 		slog.Float64("elapsed_secs", s.Elapsed.Seconds()),
 	}
 }

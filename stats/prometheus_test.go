@@ -39,7 +39,7 @@ func TestCollectorGolden(t *testing.T) {
 		}
 
 		c.Reset()
-		peaksFall := strings.NewReplacer("} 1005\n", "} 1004\n", "} 2005\n", "} 2004\n")
+		peaksFall := strings.NewReplacer("} 1005\n", "} 1004\n", "} 2005\n", "} 2004\n", "} 5e-06\n", "} 0\n")
 		equal(t, "after Reset", scrape(t, c), peaksFall.Replace(text))
 	})
 }

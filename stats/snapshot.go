@@ -4,7 +4,7 @@ import "time"
 
 // Snapshot is a store's figures over a window of time, as a plain, comparable
 // value. [Counters] says what each field means. Counts and times cover the
-// window; gauges, in bytes, are as they stood at its end.
+// window; gauges are as they stood at its end.
 type Snapshot struct {
 	Device  string        `json:"device"`
 	Elapsed time.Duration `json:"-"` // the window's length; elapsed_secs in JSON
@@ -65,6 +65,32 @@ type Snapshot struct {
 	PinFailures             uint64 `json:"pin_failures"`
 	FallbackDispatches      uint64 `json:"fallback_dispatches"`
 	CounterOverflows        uint64 `json:"counter_overflows"` // additions that a counter had no room for
+
+	KernelLaunches       uint64 `json:"kernel_launches"`
+	KernelParameterBytes uint64 `json:"kernel_parameter_bytes"`
+	ElementsLaunched     uint64 `json:"elements_launched"`
+	ThreadSlotsScheduled uint64 `json:"thread_slots_scheduled"`
+	ThreadSlotsWasted    uint64 `json:"thread_slots_wasted"`
+	ThreadSlotOverflows  uint64 `json:"thread_slot_overflows"`
+	OccupancySumPPM      uint64 `json:"occupancy_sum_ppm"`
+	OccupancyMeasured    uint64 `json:"occupancy_measured_launches"`
+	OccupancyUnmeasured  uint64 `json:"occupancy_unmeasured_launches"`
+
+	TimedDispatches           uint64        `json:"timed_dispatches"`
+	DispatchWallTime          time.Duration `json:"dispatch_wall_time_ns"`
+	DispatchEnqueueTime       time.Duration `json:"dispatch_enqueue_time_ns"`
+	DispatchWaitTime          time.Duration `json:"dispatch_wait_time_ns"`
+	DispatchDeviceTime        time.Duration `json:"dispatch_device_time_ns"`
+	DispatchDeviceTimeMax     time.Duration `json:"dispatch_device_time_max_ns"`
+	DispatchDeviceTimeMissing uint64        `json:"dispatch_device_time_missing"`
+
+	KernelCacheHits             uint64 `json:"kernel_cache_hits"`
+	KernelCachePersistentHits   uint64 `json:"kernel_cache_persistent_hits"`
+	KernelCacheMisses           uint64 `json:"kernel_cache_misses"`
+	KernelCachePersistentErrors uint64 `json:"kernel_cache_persistent_errors"`
+	KernelCacheEvictions        uint64 `json:"kernel_cache_evictions"`
+	KernelCacheEntries          int64  `json:"kernel_cache_entries"`
+	KernelCacheBytes            int64  `json:"kernel_cache_bytes"`
 }
 
 // Sub returns what happened between earlier and s, two snapshots with no Reset

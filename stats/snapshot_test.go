@@ -44,6 +44,9 @@ func worked(t *testing.T) *Counters {
 		&c.PoolMisses, &c.PoolHits, &c.ResidentBytesRequested, &c.TransientBytesRequested, &c.SyncPoints,
 		&c.BytesDownloaded, &c.BytesUploaded, &c.NVMeMappedBytes, &c.NVMeDirectBytes, &c.NVMeBufferedBytes,
 		&c.VRAM.Evictions, &c.VRAM.BytesEvicted, &c.RAM.Evictions, &c.RAM.BytesEvicted,
+		&c.KernelCache.Hits, &c.KernelCache.PersistentHits, &c.KernelCache.Misses, &c.KernelCache.PersistentErrors,
+		&c.KernelCache.Evictions, &c.launches.slotOverflows, &c.launches.occupancyUnknown, &c.dispatches.deviceMissing,
+		&c.launches.count, &c.dispatches.count,
 	} {
 		counter.Add(int64(101 + i))
 	}
@@ -55,6 +58,13 @@ func worked(t *testing.T) *Counters {
 		m.Leased.Set(base + 3)
 		m.Pinned.Add(base + 2)
 		m.Reserved.Add(base + 1)
+	}
+	c.KernelCache.SetBudget(4000)
+	must(t, c.KernelCache.Charge(3001))
+	c.KernelCache.Entries.Set(7)
+	for range 4 {
+		c.Launch(Launch{Blocks: 10, Threads: 256, ElementsPerThread: 32, Elements: 61440, ParameterBytes: 16, Occupancy: 0.625})
+		c.Dispatch(9000, 2000, 3000, 5000, true)
 	}
 	m := c.Model("llama")
 	m.Resident.Set(900)
@@ -139,6 +149,7 @@ func TestResetAndSub(t *testing.T) {
 			Device: "sim", Elapsed: time.Second, NVMeHits: 1, NVMeBytes: 5, NVMeDirectBytes: 5, RAMStallTime: 7, StallsUnmeasured: 2,
 			VRAMBudget: 1006, VRAMUsed: 1004, VRAMPeak: 1004, VRAMLeased: 1003, VRAMPinned: 1002, VRAMReserved: 1001,
 			RAMBudget: 2006, RAMUsed: 2004, RAMPeak: 2004, RAMLeased: 2003, RAMPinned: 2002, RAMReserved: 2001,
+			KernelCacheEntries: 7, KernelCacheBytes: 3001,
 		}
 		equal(t, "after Reset", c.Snapshot(), want)
 		equal(t, "after Sub", c.lifetime().Sub(before), want)

@@ -14,8 +14,8 @@ var stallBounds = [...]time.Duration{
 
 // stalls is a histogram of the waits for one tier.
 type stalls struct {
-	ns      Counter
-	buckets [len(stallBounds) + 1]Counter // the last has no bound
+	stopwatch                               // their sum
+	buckets   [len(stallBounds) + 1]Counter // the last has no bound
 }
 
 // Stall records that a consumer waited d for tier t, on the host or on its
@@ -30,9 +30,6 @@ func (c *Counters) Stall(t Tier, d time.Duration) {
 	c.stalls[t].ns.Add(int64(d))
 }
 
-// Load returns the sum of the waits.
-func (s *stalls) Load() time.Duration { return duration(s.ns.Load()) }
-
 // cumulative returns the number of waits in all, and up to each bound in seconds.
 func (s *stalls) cumulative() (count uint64, upTo map[float64]uint64) {
 	upTo = make(map[float64]uint64, len(stallBounds))
@@ -42,5 +39,3 @@ func (s *stalls) cumulative() (count uint64, upTo map[float64]uint64) {
 	}
 	return total(count, s.buckets[len(stallBounds)].Load()), upTo
 }
-
-func (s *stalls) nanoseconds() *Counter { return &s.ns }
