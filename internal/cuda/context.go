@@ -19,6 +19,9 @@ type Context struct {
 	Name       string
 	UUID       [16]byte
 	Integrated bool // the GPU shares the CPU's memory
+	Capability int  // the compute capability, as 10 × major + minor
+
+	residentThreads int // the most on one multiprocessor
 
 	driver *Driver
 	c      C.ts_context
@@ -32,6 +35,9 @@ func host(mem []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(me
 
 // Close drops our reference to the context.
 func (c *Context) Close() error { return c.check(C.ts_release(c.c)) }
+
+// DriverVersion returns [Driver.Version].
+func (c *Context) DriverVersion() int { return c.driver.Version }
 
 // Memory returns the device's free and total bytes.
 func (c *Context) Memory() (free, total int64, err error) {
@@ -82,6 +88,8 @@ func (c *Context) Pin(mem []byte) error { return c.check(C.ts_pin(c.c, host(mem)
 func (c *Context) Unpin(mem []byte) error { return c.check(C.ts_unpin(c.c, host(mem))) }
 
 // NewStream creates a stream that does not synchronise with the default one.
+// It has the highest priority, so that its short kernels get the multiprocessors
+// as they come free, ahead of the rest of an engine's large ones.
 func (c *Context) NewStream() (uintptr, error) { return c.value(C.ts_new_stream(c.c)) }
 
 // DestroyStream frees a stream once its work is done.
@@ -155,6 +163,13 @@ func (c *Context) Function(module uintptr, name string) (uintptr, error) {
 	text := C.CString(name)
 	defer C.free(unsafe.Pointer(text))
 	return c.value(C.ts_function(c.c, C.uintptr_t(module), text))
+}
+
+// Occupancy returns the share of a multiprocessor's threads that a kernel can
+// keep resident, in blocks of this many threads.
+func (c *Context) Occupancy(function uintptr, threads uint32) (float64, error) {
+	r := C.ts_resident_blocks(c.c, C.uintptr_t(function), C.int(threads))
+	return float64(r.value) * float64(threads) / float64(max(c.residentThreads, 1)), c.check(r)
 }
 
 // Launch queues a kernel whose parameters are each at most 64 bits wide.

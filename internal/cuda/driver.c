@@ -59,7 +59,8 @@ typedef struct {
 	F(cuMemHostUnregister, void *) \
 	F(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, uintptr_t) \
 	F(cuMemcpyDtoHAsync_v2, void *, uint64_t, size_t, uintptr_t) \
-	F(cuStreamCreate, uint64_t *, unsigned) \
+	F(cuCtxGetStreamPriorityRange, int *, int *) \
+	F(cuStreamCreateWithPriority, uint64_t *, unsigned, int) \
 	F(cuStreamDestroy_v2, uintptr_t) \
 	F(cuStreamSynchronize, uintptr_t) \
 	F(cuStreamIsCapturing, uintptr_t, int *) \
@@ -72,6 +73,7 @@ typedef struct {
 	F(cuModuleLoadData, uint64_t *, const void *) \
 	F(cuModuleUnload, uintptr_t) \
 	F(cuModuleGetFunction, uint64_t *, uintptr_t, const char *) \
+	F(cuOccupancyMaxActiveBlocksPerMultiprocessor, int *, uintptr_t, int, size_t) \
 	F(cuLaunchKernel, uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, uintptr_t, \
 	  void **, void **)
 
@@ -232,7 +234,11 @@ ts_result ts_pin(ts_context c, void *host, size_t size) {
 
 ts_result ts_unpin(ts_context c, void *host) { WITHIN(c, CALL(cuMemHostUnregister, host)); }
 
-ts_result ts_new_stream(ts_context c) { WITHIN(c, CALL(cuStreamCreate, &r.value, STREAM_NON_BLOCKING)); }
+ts_result ts_new_stream(ts_context c) {
+	int least = 0, greatest = 0;
+	WITHIN(c, if (CALL(cuCtxGetStreamPriorityRange, &least, &greatest))
+			  CALL(cuStreamCreateWithPriority, &r.value, STREAM_NON_BLOCKING, greatest));
+}
 
 ts_result ts_destroy_stream(ts_context c, uintptr_t stream) { WITHIN(c, CALL(cuStreamDestroy_v2, stream)); }
 
@@ -296,6 +302,11 @@ ts_result ts_unload_module(ts_context c, uintptr_t module) { WITHIN(c, CALL(cuMo
 
 ts_result ts_function(ts_context c, uintptr_t module, const char *name) {
 	WITHIN(c, CALL(cuModuleGetFunction, &r.value, module, name));
+}
+
+ts_result ts_resident_blocks(ts_context c, uintptr_t function, int threads) {
+	int blocks = 0;
+	WITHIN(c, CALL(cuOccupancyMaxActiveBlocksPerMultiprocessor, &blocks, function, threads, 0); r.value = blocks);
 }
 
 ts_result ts_launch(ts_context c, uintptr_t stream, uintptr_t function, unsigned blocks, unsigned threads,

@@ -83,9 +83,12 @@ func (d *Driver) failure(r C.ts_result) error {
 
 // Device attributes, by their numbers in the driver API.
 const (
-	attributeIntegrated    = 18
-	attributeVirtualMemory = 102
-	attributeExportFD      = 103
+	attributeIntegrated      = 18
+	attributeResidentThreads = 39
+	attributeCapabilityMajor = 75
+	attributeCapabilityMinor = 76
+	attributeVirtualMemory   = 102
+	attributeExportFD        = 103
 )
 
 // Open retains a device's primary context, the one that PyTorch and the CUDA
@@ -109,6 +112,8 @@ func (d *Driver) Open(ordinal int) (*Context, error) {
 		return C.int(r.value)
 	}
 	c.Integrated, c.c.exportable = attribute(attributeIntegrated) != 0, attribute(attributeExportFD)
+	c.Capability = int(10*attribute(attributeCapabilityMajor) + attribute(attributeCapabilityMinor))
+	c.residentThreads = int(attribute(attributeResidentThreads))
 	virtualMemory := attribute(attributeVirtualMemory) != 0
 	if err != nil {
 		return nil, err

@@ -61,6 +61,7 @@ ts_result ts_download(ts_context c, uintptr_t stream, void *dst, uint64_t src, s
 ts_result ts_load_module(ts_context c, const void *image);
 ts_result ts_unload_module(ts_context c, uintptr_t module);
 ts_result ts_function(ts_context c, uintptr_t module, const char *name);
+ts_result ts_resident_blocks(ts_context c, uintptr_t function, int threads);
 ts_result ts_launch(ts_context c, uintptr_t stream, uintptr_t function, unsigned blocks, unsigned threads,
 		    const uint64_t *args, int count);
 
