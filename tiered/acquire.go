@@ -27,6 +27,34 @@ func (c *Consumer) Acquire(ctx context.Context, m *Model, groups ...string) (*Le
 	return l, nil
 }
 
+// TryAcquire is Acquire if that would neither wait nor fetch. Otherwise, and for
+// anything that Acquire would refuse, it changes nothing and returns nil.
+func (c *Consumer) TryAcquire(m *Model, groups ...string) *Lease {
+	l, s := &Lease{consumer: c, model: m}, c.store
+	var err error
+	if l.groups, err = m.resolve(l.fewGroups[:0], s, groups); err != nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if c.usable(m) != nil || len(s.waiters) > 0 || !l.resident() || !s.grant(l) {
+		return nil
+	}
+	c.advance()
+	return l
+}
+
+func (l *Lease) resident() bool {
+	for g := range l.each {
+		for _, b := range g.blocks {
+			if !b.filled || b.load != nil {
+				return false
+			}
+		}
+	}
+	return true
+}
+
 func (l *Lease) acquire(ctx context.Context) error {
 	c, s := l.consumer, l.consumer.store
 	if ctx.Err() != nil {

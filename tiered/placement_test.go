@@ -239,3 +239,17 @@ func TestPinsCountByTheSlabsTheyOccupy(t *testing.T) {
 	noError(t, r.store.SetVRAM(t.Context(), 3*granule))
 	r.use(layer(0))
 }
+
+func TestTryAcquireTakesOnlyWhatIsResident(t *testing.T) {
+	r := newRig(t, evenLayers(t, 4, 64<<10), tiered.Options{Device: "none"})
+	if r.consumer.TryAcquire(r.model, layer(3)) != nil || r.consumer.TryAcquire(r.model, "other") != nil || r.store.Stats().RAMUsed != 0 {
+		t.Fatal("TryAcquire did something with a group that is not resident")
+	}
+	r.use(layer(3))
+	l := r.consumer.TryAcquire(r.model, layer(3))
+	if l == nil {
+		t.Fatal("TryAcquire refused a resident group")
+	}
+	noError(t, r.verify(t.Context(), l))
+	noError(t, l.Release())
+}

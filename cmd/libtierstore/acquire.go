@@ -6,15 +6,9 @@ import "C"
 import (
 	"cmp"
 	"context"
-	"errors"
-	"sync/atomic"
-)
 
-// An acquire with a time limit needs a goroutine, and the two thread switches cost
-// many times what a resident acquire does. So it is first tried on the caller's thread,
-// and given up the moment it would wait. The store counts that as a cancelled
-// acquire, so it is only tried after this many in a row that moved nothing.
-const residentStreak = 32
+	"github.com/tierstore/tierstore/tiered"
+)
 
 //export goAcquire
 func goAcquire(h, modelHandle handle, groups *C.const_string, count C.size_t, wait *C.tierstore_wait, out *handle) C.tierstore_status {
@@ -25,50 +19,21 @@ func goAcquire(h, modelHandle handle, groups *C.const_string, count C.size_t, wa
 			return err
 		}
 		c.store.dropped.retry()
-		if !unlimited(wait) && c.streak.Load() >= residentStreak {
-			if err := c.acquire(&impatient{Context: context.Background()}, m, names, out); !errors.Is(err, context.Canceled) {
-				return err
-			}
-			c.streak.Store(0)
+		// A time limit needs a goroutine, and two thread switches cost many times what a resident acquire does.
+		if l := c.TryAcquire(m.Model, names...); l != nil {
+			*out = c.lend(l)
+			return nil
 		}
-		return run(wait, func(ctx context.Context) error { return c.acquire(ctx, m, names, out) })
+		return run(wait, func(ctx context.Context) error {
+			l, err := c.Acquire(ctx, m.Model, names...)
+			if err == nil {
+				*out = c.lend(l)
+			}
+			return err
+		})
 	})
 }
 
-func (c *consumer) acquire(ctx context.Context, m *model, groups []string, out *handle) error {
-	l, err := c.Acquire(ctx, m.Model, groups...)
-	if err != nil {
-		return err
-	}
-	if uploaded, read := l.Moved(); uploaded+read == 0 {
-		c.streak.Add(1)
-	} else {
-		c.streak.Store(0)
-	}
-	*out = handles.add(&lease{owned: c.owned, sharedLease: &sharedLease{Lease: l, home: c.stream, shares: 1}, stream: c.stream})
-	return nil
-}
-
-// impatient is a context that is cancelled as soon as somebody waits on it.
-type impatient struct {
-	context.Context
-	waitedOn atomic.Bool
-}
-
-var alreadyDone = func() chan struct{} {
-	done := make(chan struct{})
-	close(done)
-	return done
-}()
-
-func (c *impatient) Done() <-chan struct{} {
-	c.waitedOn.Store(true)
-	return alreadyDone
-}
-
-func (c *impatient) Err() error {
-	if c.waitedOn.Load() {
-		return context.Canceled
-	}
-	return nil
+func (c *consumer) lend(l *tiered.Lease) handle {
+	return handles.add(&lease{owned: c.owned, sharedLease: &sharedLease{Lease: l, home: c.stream, shares: 1}, stream: c.stream})
 }

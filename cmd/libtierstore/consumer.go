@@ -6,7 +6,6 @@ import "C"
 import (
 	"cmp"
 	"context"
-	"sync/atomic"
 
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -16,7 +15,6 @@ type consumer struct {
 	owned
 	*tiered.Consumer
 	stream vram.StreamID
-	streak atomic.Int64 // how many acquires in a row have moved no byte
 }
 
 func (*consumer) kind() string  { return "consumer" }
