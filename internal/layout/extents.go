@@ -4,6 +4,7 @@ import (
 	"sort"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/nvme"
 )
 
@@ -46,6 +47,15 @@ func (es Extents) Append(file int, r checkpoint.Region) (Extents, int64) {
 		}
 	}
 	return append(es, Extent{file: file, region: r, at: at, size: r.Run * r.Rows}), at
+}
+
+// Ranges returns the extents as a packed image takes them.
+func (es Extents) Ranges() []pack.Range {
+	ranges := make([]pack.Range, len(es))
+	for i, e := range es {
+		ranges[i] = pack.Range{File: e.file, Region: e.region, Skip: e.skip, Len: e.size, Dst: uint64(e.at)}
+	}
+	return ranges
 }
 
 // cut returns the extents of [from, to), counted from there.
