@@ -80,6 +80,7 @@ func rootCommand(con *console) *cobra.Command {
 		demoCommand(con),
 		doctorCommand(con),
 		inspectCommand(con),
+		packCommand(con),
 		planCommand(con),
 		runCommand(con),
 		simulateCommand(con),

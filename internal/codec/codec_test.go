@@ -30,7 +30,7 @@ func parcelOf(p codec.Piece, data []byte) []byte {
 
 func TestCases(t *testing.T) {
 	for _, c := range codectest.Cases() {
-		got := bytes.Repeat([]byte{codectest.Untouched}, len(c.Want))
+		got := untouched(len(c.Want))
 		if err := codec.DecodeParcel(c.Parcel, c.Pieces, into(got)); err != nil || !bytes.Equal(got, c.Want) {
 			t.Errorf("%s: wrong bytes, error %v", c.Name, err)
 		}

@@ -1,0 +1,101 @@
+package main
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/pack"
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/stats"
+)
+
+func packCommand(con *console) *cobra.Command {
+	var flags cacheFlags
+	cmd := &cobra.Command{
+		Use:   "pack PATH",
+		Short: "Pack a checkpoint's BF16 weights into the cache folder",
+		Long: `Pack writes a checkpoint's BF16 tensors to the cache folder at about two thirds of
+their size, losing no bit, for a store with --pack to use. The checkpoint is only
+read, and is still needed. After an interruption, run pack again and it resumes.`,
+		Example: "  tierctl pack /models/llama",
+		Args:    onePath,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			limit, err := flags.limitBytes()
+			if err != nil {
+				return err
+			}
+			r, err := packCheckpoint(cmd.Context(), con, args[0], nvme.CacheOptions{Dir: flags.dir, Limit: limit})
+			if err != nil {
+				return err
+			}
+			return con.print(r)
+		},
+	}
+	flags.define(cmd)
+	return cmd
+}
+
+type packReport struct {
+	Model string `json:"model"`
+	Dir   string `json:"dir"`
+	pack.Report
+	NewBytes int64 `json:"new_bytes"` // raw, of what was not packed before
+}
+
+func packCheckpoint(ctx context.Context, con *console, path string, opts nvme.CacheOptions) (report, error) {
+	counters := stats.New(nil)
+	ckpt, opened, err := checkpoint.Open(ctx, path, func(path string) (*nvme.File, error) {
+		return nvme.Open(path, opts.Mode, counters)
+	})
+	if err != nil {
+		return nil, err
+	}
+	con.warn(ckpt.Warnings...)
+	files := make([]pack.File, len(opened))
+	for i, f := range opened {
+		defer f.Close()
+		files[i] = f
+	}
+	cache := nvme.NewCache(opts, counters)
+	set := pack.Open(ctx, cache, ckpt.Tensors, files)
+	defer set.Close()
+
+	r := packReport{Model: ckpt.Name, Dir: cache.Dir(), NewBytes: set.Report().MissingBytes}
+	bar := con.progress("packing", r.NewBytes)
+	defer bar.end()
+	r.Report, err = set.Pack(ctx, pack.PackOptions{Progress: bar.add})
+	return r, err
+}
+
+func (r packReport) render(p *page) {
+	p.linef("Model   %s, %s", r.Model, size.Format(r.Bytes))
+	if r.Segments == 0 {
+		p.linef("Packed  nothing: only BF16 tensors are packed, and it has none of 4 KiB or more")
+	} else {
+		p.linef("Folder  %s", r.Dir)
+		p.linef("Packed  to %s, %s of its size%s", size.Format(r.PackedBytes), packedShare(r.PackedBytes, r.Bytes), r.novelty())
+	}
+	rows := [][]string{{"DTYPE", "SIZE", "PACKED", "SHARE"}}
+	for _, d := range r.DTypes {
+		rows = append(rows, []string{d.Name, size.Format(d.Bytes), size.Format(d.PackedBytes), packedShare(d.PackedBytes, d.Bytes)})
+	}
+	p.table("lrrr", rows)
+}
+
+func (r packReport) novelty() string {
+	if r.NewBytes == 0 {
+		return "; all of that was there already"
+	}
+	return "; this run read " + size.Format(r.NewBytes)
+}
+
+func packedShare(packed, raw int64) string {
+	if raw == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.3f", float64(packed)/float64(raw))
+}
