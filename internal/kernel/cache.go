@@ -22,7 +22,7 @@ var errClosed = errors.New("the kernel cache is closed")
 // cache keeps compiled code and loaded modules in memory, and builds each once.
 //
 // A build runs in a goroutine of the cache's own, so that a caller who gives up
-// fails no other, and with no lock held, so that it delays no other key.
+// fails no other, and with no lock held, so that it delays no hit.
 type cache struct {
 	device  device
 	account *stats.KernelCache

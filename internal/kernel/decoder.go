@@ -38,9 +38,13 @@ type Decoder struct {
 // ctx ends, it waits for a compilation under way, which may still use cu.
 func NewDecoder(ctx context.Context, cu *cuda.Context, cache *nvme.Cache, c *stats.Counters) (*Decoder, error) {
 	return newDecoder(ctx, cu, c, func() (toolchain, error) {
-		library, err := nvrtc.Find(nvrtc.Need{Arch: cu.Capability, MaxMajor: cu.DriverVersion() / 1000})
+		library, err := nvrtc.Find(needOf(cu))
 		return toolchain{library, cu.Capability, folder{cache, &c.KernelCache}}, err
 	})
+}
+
+func needOf(cu *cuda.Context) nvrtc.Need {
+	return nvrtc.Need{Arch: cu.Capability, MaxMajor: cu.DriverVersion() / 1000}
 }
 
 func newDecoder(ctx context.Context, dev device, c *stats.Counters, find func() (toolchain, error)) (*Decoder, error) {

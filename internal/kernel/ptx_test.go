@@ -42,3 +42,12 @@ func TestEmbeddedPTXIsCurrent(t *testing.T) {
 		t.Error(ptxStale)
 	}
 }
+
+func TestDecoderCompilesForEachGeneration(t *testing.T) {
+	library := nvrtctest.Pinned(t)
+	for _, arch := range []int{50, 61, 75, 86} {
+		if _, err := library.CUBIN(decodeProgram, arch); err != nil {
+			t.Error(err)
+		}
+	}
+}

@@ -19,12 +19,14 @@ import (
 	"unsafe"
 )
 
-// Library is a loaded NVRTC. It stays loaded for good, and is safe for concurrent use.
+// Library is a loaded NVRTC. It stays loaded for good, and is safe for concurrent
+// use, though a process compiles one program at a time.
 type Library struct {
 	Path         string
 	Major, Minor int
 
 	api     *C.ts_nvrtc
+	name    *C.char // as the loader has it
 	archs   []int
 	size    int64 // of the file
 	preload sync.Once
@@ -38,7 +40,7 @@ func open(name string) (*Library, error) {
 	if loaded.api == nil {
 		return nil, errors.New(C.GoString(&loaded.why[0]))
 	}
-	l := &Library{Path: C.GoString(loaded.path), Major: int(loaded.major), Minor: int(loaded.minor), api: loaded.api}
+	l := &Library{Path: C.GoString(loaded.path), Major: int(loaded.major), Minor: int(loaded.minor), api: loaded.api, name: loaded.path}
 	for _, arch := range loaded.archs[:loaded.arch_count] {
 		l.archs = append(l.archs, int(arch))
 	}
@@ -79,7 +81,8 @@ func (l *Library) compile(p Program, target string, ptx C.int) ([]byte, error) {
 	l.preload.Do(l.loadBuiltins)
 
 	name, source, flags := texts[0], texts[1], texts[2:]
-	out := C.ts_nvrtc_compile(l.api, name, source, &flags[0], C.int(len(flags)), ptx)
+	var out C.ts_nvrtc_output
+	l.keepSignals(func() { out = C.ts_nvrtc_compile(l.api, name, source, &flags[0], C.int(len(flags)), ptx) })
 	defer C.free(unsafe.Pointer(out.code))
 	defer C.free(unsafe.Pointer(out.log))
 	if out.failure != nil {
