@@ -100,4 +100,5 @@ def test_a_mixture_outside_the_interface_says_that_it_streams_layers(tmp_path, l
         model, plain = load(tmp_path / "m", share=50)
     assert warned.pop(UserWarning).filename.endswith("conftest.py")
     inputs = {"input_ids": tokens(device), "decoder_input_ids": tokens(device)}
-    assert torch.equal(model(**inputs).logits, plain(**inputs).logits)
+    with torch.no_grad():
+        assert torch.equal(model(**inputs).logits, plain(**inputs).logits)

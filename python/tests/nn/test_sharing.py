@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from nn_models import assert_same, budget, logits, moved, nbytes, tokens, top
+from nn_models import assert_same, budget, greedy, logits, moved, nbytes, tokens, top
 
 import tierstore
 
@@ -38,6 +38,29 @@ def test_leases_follow_the_budget(llama, device, acquires):
     assert moved(model.tierstore) == before
     assert leases_a_pass(nbytes(plain.model.layers[0]) * 3 // 4) > 2 * layers
     assert leases_a_pass(2 * nbytes(plain)) == 1
+
+
+def test_decoding_keeps_one_lease_unless_the_store_is_shared(saved, load, device, acquires):
+    model, plain = load(saved("llama", device), share=2)
+    ids = tokens(device)
+    want = greedy(plain, ids).sequences
+    assert torch.equal(greedy(model, ids).sequences, want)
+    assert len(acquires) == 2  # the prompt, and all that follows
+
+    def interrupt(input_ids, scores):
+        if input_ids.shape[1] > ids.shape[1]:
+            raise KeyboardInterrupt
+        return scores
+
+    with pytest.raises(KeyboardInterrupt):
+        greedy(model, ids, logits_processor=[interrupt])
+    model.tierstore.sleep("nvme")  # refused while anything is leased
+    assert torch.equal(model.lm_head.weight, plain.lm_head.weight)
+
+    acquires.clear()
+    with tierstore.Store(device) as store:
+        assert torch.equal(greedy(tierstore.from_pretrained(saved("llama", device), store=store), ids).sequences, want)
+    assert len(acquires) == 4
 
 
 def test_a_budget_below_a_layer_goes_down_to_its_children(saved, load, device):

@@ -10,14 +10,15 @@ from torch import nn
 
 from .. import ArgumentError, CheckpointError, Store
 from . import _experts
-from ._guards import guard
+from ._guards import guard, surround_decoding
 from ._handle import Handle
 from ._lender import Lender
 from ._origin import Origin
 from ._placeholder import Placeholder
 from ._plan import survey
 from ._recipe import Recipe
-from ._streamer import Binding, Streamer
+from ._streamer import Streamer
+from ._swap import Binding
 from ._weight import Weight
 
 # Given a weight's name, its recipe and whether it is leased by row, returns a servable recipe.
@@ -105,6 +106,8 @@ def bind(
     streamer.install()
     for path, mixture in mixtures.items():
         mixture.install(root.get_submodule(path), streamer)
+    if owns_store:  # so no other model can be waiting for the room
+        surround_decoding(root, streamer.keep_resident)
     vars(root)["tierstore"] = Handle(lender, owns_store)
     _experts.warn_of_whole_layers(root)
 

@@ -15,7 +15,8 @@ from .. import Group, UnsupportedError
 from .._torch import borrow
 from ._guards import Override
 from ._lender import NO_ROOM, Lender
-from ._streamer import Binding, Streamer
+from ._streamer import Streamer
+from ._swap import Binding
 from ._weight import starts
 
 IMPLEMENTATION = "tierstore"
@@ -90,7 +91,7 @@ class Mixture(Override):
             counts = Counter(on_host)
             experts = sorted(counts)
             order = choices.argsort()
-            inputs = list(hidden[order // top_k].split([counts[expert] for expert in experts]))
+            inputs = list(hidden[order // top_k].split_with_sizes([counts[expert] for expert in experts]))
         if not experts:
             return torch.zeros_like(hidden)
 
@@ -165,7 +166,7 @@ def _project(
     pairs = zip(inputs, projections, strict=True)
     inner = torch.cat([functional.linear(rows, *up) for rows, (up, _) in pairs])
     inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-    pairs = zip(inner.split([rows.shape[0] for rows in inputs]), projections, strict=True)
+    pairs = zip(inner.split_with_sizes([rows.shape[0] for rows in inputs]), projections, strict=True)
     return [functional.linear(rows, *down) for rows, (_, down) in pairs]
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -50,6 +51,18 @@ def guard(root: nn.Module) -> None:
         vars(module).update({name: _Method(method, module) for name, method in methods.items()})
 
 
+def surround_decoding(model: nn.Module, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """Enter a context around the loop in which `generate` decodes."""
+
+    @contextmanager
+    def around(model: Any) -> Iterator[None]:
+        with type(model)._optimize_model_for_decode(model), context():
+            yield
+
+    if hasattr(model, "_optimize_model_for_decode"):
+        vars(model)["_optimize_model_for_decode"] = _Method(around, model)
+
+
 def _train(module: nn.Module, mode: bool = True) -> nn.Module:
     if mode:
         raise no_training("train() was called")
@@ -71,7 +84,7 @@ def _apply(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *a
 
 def _save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """Save copies on the CPU, since the device may not hold them all. Tied weights share one."""
-    type(module)._save_to_state_dict(module, saved, prefix, keep_vars)  # type: ignore[no-untyped-call]
+    type(module)._save_to_state_dict(module, saved, prefix, keep_vars)
     for name, parameter in module._parameters.items():
         if isinstance(parameter, Placeholder) and not keep_vars:
             key, earlier = vars(parameter).get("saved_as", ("", lambda: None))

@@ -21,6 +21,7 @@ from .. import (
 )
 from .._torch import torch_device
 from ._origin import Origin
+from ._swap import Swap
 from ._weight import Loan, Weight, starts
 
 NO_ROOM = (TooLargeError, BusyError)
@@ -47,6 +48,8 @@ class Lender:
         self.store, self.device = store, torch_device(store)
         self.lock = threading.RLock()
         self.holds: list[Hold] = []
+        self.shown: list[Swap] = []  # whose loans the modules have now
+        self.epoch = 0  # moves on whenever loans may have changed
         self._origin = origin
         self._groups: Sequence[Group] = ()
         self._members: Mapping[str, Sequence[Weight]] = {}
@@ -69,18 +72,26 @@ class Lender:
         self._models.append(self._origin.open(groups))
         self._groups, self._members = groups, members
         self._selections.clear()
+        self.epoch += 1
         self._stale = False
         for name, weights in members.items():
             for weight in weights:
                 weight.group = name
         self._retire()
 
-    def distrust(self) -> None:
-        """Note that leased memory was written to, so that no later lease shows it."""
-        self._stale = True
+    def is_shown(self, weight: Weight) -> bool:
+        return any(weight in swap.loans for swap in self.shown)
+
+    def revoke(self, weight: Weight) -> None:
+        """End a loan that was misused. Memory that was written to is never leased again."""
+        if loan := weight.loan:
+            self._stale |= loan.was_written()
+            self.epoch += 1
+            weight.loan = None
+            loan.revoke()
 
     def hold(self, groups: tuple[str, ...], experts: bool = False) -> Hold:
-        """Lease groups. For dense ones, see that each of their weights has a loan."""
+        """Lease groups until `release`, rebuilding a damaged entry if one is in the way."""
         if self._stale:
             self.open(self._groups, self._members)
         try:
@@ -104,14 +115,14 @@ class Lender:
         weights = [weight for group in hold.groups for weight in self._members[group]]
         counts = [len(weight.parts()) for weight in weights]
         for weight, address in zip(weights, starts(hold.lease.addresses(), counts), strict=True):
-            if not weight.lent and (weight.loan is None or weight.loan.address != address):
+            if (weight.loan is None or weight.loan.address != address) and not self.is_shown(weight):
                 weight.loan = Loan(weight, self.store, address)
 
     def copy(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """Read a weight from its files into memory of its own."""
         tensor = torch.empty(weight.shape, dtype=weight.dtype, device=device)
         reads = weight.recipe.reads() or []
-        runs = tensor.view(-1).split([read.nbytes // weight.dtype.itemsize for read in reads])
+        runs = tensor.view(-1).split_with_sizes([read.nbytes // weight.dtype.itemsize for read in reads])
         targets = [(read.part, run.view(read.shape)) for read, run in zip(reads, runs, strict=True)]
         try:
             self.model.copy(targets)

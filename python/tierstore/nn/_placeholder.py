@@ -110,7 +110,7 @@ class Placeholder(torch.Tensor):
         with lender.lock:
             depth = len(lender.holds)
             try:
-                usable = weight.lent
+                usable = lender.is_shown(weight)
                 if weight.group is not None and not usable:
                     with contextlib.suppress(*NO_ROOM):
                         lender.lend(lender.hold((weight.group,)))
@@ -137,6 +137,17 @@ class Placeholder(torch.Tensor):
         if value is not self:
             raise written(self.weight.name)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Placeholder:
+        self.requires_grad = requires_grad
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "requires_grad" and not self.views:
+            self.weight.requires_grad = value
+            if self.weight.loan:
+                self.weight.loan.tensor.requires_grad = value
+
     def data_ptr(self) -> NoReturn:
         raise UnsupportedError(f"{self.weight.name} has no address outside its module's forward: use a clone() of it")
 
@@ -161,7 +172,7 @@ class Placeholder(torch.Tensor):
             return torch.nn.Parameter(copy, self.requires_grad)
         return copy
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"streamed({self.weight.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
 

@@ -98,11 +98,8 @@ def load_built(model: Any, trace: Trace, path: str) -> None:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.modeling_utils import LoadStateDictConfig
 
-    load_config = LoadStateDictConfig(
-        pretrained_model_name_or_path=path,
-        dtype=model.dtype,
-        weight_mapping=get_model_conversion_mapping(model),
-    )
+    mapping: Any = get_model_conversion_mapping(model)
+    load_config = LoadStateDictConfig(pretrained_model_name_or_path=path, dtype=model.dtype, weight_mapping=mapping)
     report = _load(model, trace, load_config, path)
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)  # or its buffers would be left empty
@@ -138,9 +135,9 @@ def _load(model: Any, trace: Trace, load_config: Any, path: str) -> Any:
 
 def _finalize(model: Any, load_config: Any, report: Any, path: str) -> Any:
     report = model._finalize_model_loading(model, load_config, report)
-    report_of_ties = copy.deepcopy(report)
-    report_of_ties.missing_keys |= {name for name, p in model.named_parameters() if p.is_meta}
-    _refuse_unbound(model, report_of_ties, path)
+    outcome = copy.deepcopy(report)
+    outcome.missing_keys |= {name for name, p in model.named_parameters() if p.is_meta}
+    _refuse_unbound(model, outcome, path)
     return report
 
 

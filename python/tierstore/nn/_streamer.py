@@ -2,30 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .. import Group, Model, TooLargeError
+from .. import Group, TooLargeError
 from ._guards import Override
 from ._lender import Lender, top_budget
 from ._placeholder import no_training, shares
 from ._plan import Node, Plan, make_plan
+from ._swap import Binding, Swap
 from ._weight import Loan, Weight, written
-
-
-@dataclass(eq=False)
-class Binding:
-    """A weight's placeholder, and each place in a module's `_parameters` that it fills."""
-
-    weight: Weight
-    placeholder: nn.Parameter
-    slots: list[tuple[dict[str, Any], str]]
 
 
 @dataclass(eq=False)
@@ -34,7 +28,8 @@ class Unit:
 
     groups: tuple[str, ...]
     bindings: list[Binding]
-    model: Model | None = None  # which its loans were last checked against
+    swap: Swap | None = None
+    epoch: int = 0  # the lender's, when the swap was made
 
 
 class Streamer:
@@ -49,6 +44,7 @@ class Streamer:
         self._lender, self._root, self._bindings, self._experts = lender, root, bindings, experts
         self._nbytes = sum(weight.nbytes for weight in bindings)
         self._running = False
+        self.unhindered: int | None = None  # the thread that is inside a lease of the whole model
         self._resident = False  # whether the last call leased the whole model at once
         self._plan = Plan()
         self._whole = Unit((), [])
@@ -70,7 +66,7 @@ class Streamer:
     def call(self, module: nn.Module, unit: Unit | None, args: Any, kwargs: Any) -> Any:
         with self._lender.lock:
             if self._running:
-                return self._run(module, None if self._resident else unit, args, kwargs)
+                return self._run(module, unit, args, kwargs)
             recording = torch.is_grad_enabled()
             try:
                 self._running = True
@@ -79,6 +75,23 @@ class Streamer:
             finally:
                 self._running = False
         return tree_map_only(torch.Tensor, _bar_backward, output) if recording else output
+
+    @contextlib.contextmanager
+    def keep_resident(self) -> Iterator[None]:
+        """Let the calls in a block share one lease, if the last call found that the model fits."""
+        lender = self._lender
+        with contextlib.ExitStack() as stack:
+            if self._resident and not self._experts:
+                stack.enter_context(lender.lock)
+                stack.callback(lender.release, len(lender.holds))
+                if self.unhindered is None and not self._running and self._hold_whole():
+                    swap = self._swap(self._whole)
+                    lender.shown.append(swap)
+                    stack.callback(self._hide, swap)
+                    swap.begin()
+                    stack.callback(setattr, self, "unhindered", None)
+                    self.unhindered = get_ident()
+            yield
 
     def _run_outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         lender = self._lender
@@ -89,11 +102,13 @@ class Streamer:
                 self.budget = top_budget(lender.store)
             self._resident = bool(self._whole.groups) and self._nbytes <= self.budget and self._hold_whole()
             if self._resident:
+                self.unhindered = get_ident()
                 return self._show(module, self._whole, args, kwargs)
             if not depth:
                 self._follow_budget()
             return self._run(module, vars(module)["_call_impl"].unit, args, kwargs)
         finally:
+            self.unhindered = None
             lender.release(depth)
 
     def _hold_whole(self) -> bool:
@@ -106,7 +121,7 @@ class Streamer:
 
     def _run(self, module: nn.Module, unit: Unit | None, args: Any, kwargs: Any) -> Any:
         if unit is None or not unit.groups:
-            return type(module)._call_impl(module, *args, **kwargs)
+            return _own_call(module, args, kwargs)
         lender = self._lender
         depth = len(lender.holds)
         try:
@@ -117,28 +132,40 @@ class Streamer:
 
     def _show(self, module: nn.Module, unit: Unit, args: Any, kwargs: Any) -> Any:
         """Call the module with the newest lease's tensors in place of the placeholders."""
-        hold = self._lender.holds[-1]
-        taken = [binding for binding in unit.bindings if not binding.weight.lent]
-        if unit.model is not hold.model or not all(binding.weight.loan for binding in taken):
-            self._lender.lend(hold)
-            unit.model = hold.model if len(taken) == len(unit.bindings) else None
-        misused: list[Loan] = []
+        swap = self._swap(unit)
+        try:
+            self._lender.shown.append(swap)
+            swap.begin()
+            output = _own_call(module, args, kwargs)
+        except BaseException:
+            self._hide(swap)
+            raise
+        return self._hide(swap, output)
+
+    def _hide(self, swap: Swap, output: Any = None) -> Any:
+        """Put the placeholders back, and return an output that needs no lease."""
+        misused: list[Weight] = []
         try:
             try:
-                _swap_in(taken)
-                output = type(module)._call_impl(module, *args, **kwargs)
-            finally:
-                try:
-                    _swap_out(taken, misused)
-                except BaseException:  # Ctrl-C must leave no module with a tensor
-                    _swap_out(taken, misused)
-                    raise
-            return _rescue(output, misused) if misused else output
+                misused = swap.end()
+            except BaseException:  # Ctrl-C must leave no module with a tensor
+                misused = swap.end()
+                raise
+            return _rescue(output, [swap.loans[weight] for weight in misused]) if misused else output
         finally:
-            for loan in misused:
-                if loan.was_written():
-                    self._lender.distrust()
-                loan.revoke()
+            self._lender.shown.remove(swap)
+            for weight in misused:
+                self._lender.revoke(weight)
+
+    def _swap(self, unit: Unit) -> Swap:
+        lender = self._lender
+        if lender.shown:  # one unit calls another, and may share weights with it
+            lender.lend(lender.holds[-1])
+            return Swap([binding for binding in unit.bindings if not lender.is_shown(binding.weight)])
+        if unit.swap is None or unit.epoch != lender.epoch:
+            lender.lend(lender.holds[-1])
+            unit.swap, unit.epoch = Swap(unit.bindings), lender.epoch
+        return unit.swap
 
     def _unit(self, weights: Iterable[Weight]) -> Unit:
         bindings = [self._bindings[weight] for weight in weights]
@@ -179,38 +206,17 @@ class _Call(Override):
 
     def __init__(self, module: nn.Module, streamer: Streamer, unit: Unit | None) -> None:
         self._module = weakref.ref(module)
-        self.unit = unit
+        self._streamer, self.unit = streamer, unit
         self._call = torch.compiler.disable(streamer.call)  # type: ignore[no-untyped-call]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._streamer.unhindered is not None and self._streamer.unhindered == get_ident():
+            return _own_call(self._module(), args, kwargs)
         return self._call(self._module(), self.unit, args, kwargs)
 
 
-def _swap_in(bindings: list[Binding]) -> None:
-    for binding in bindings:
-        weight, placeholder = binding.weight, binding.placeholder
-        if weight.loan is None:
-            raise AssertionError(f"{weight.name} was leased without a loan")
-        weight.lent = True
-        # Kernels are chosen by this flag even under no_grad, and results must match to the bit.
-        if weight.loan.tensor.requires_grad != placeholder.requires_grad:
-            weight.loan.tensor.requires_grad = placeholder.requires_grad
-        for parameters, name in binding.slots:
-            if parameters.get(name) is placeholder:
-                parameters[name] = weight.loan.tensor
-
-
-def _swap_out(bindings: list[Binding], misused: list[Loan]) -> None:
-    for binding in bindings:
-        weight = binding.weight
-        if (loan := weight.loan) is not None:
-            for parameters, name in binding.slots:
-                if parameters.get(name) is loan.tensor:
-                    parameters[name] = binding.placeholder
-            if loan.state() != loan.clean:
-                misused.append(loan)
-                weight.loan = None
-        weight.lent = False
+def _own_call(module: Any, args: Any, kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
 
 
 def _rescue(output: Any, misused: list[Loan]) -> Any:

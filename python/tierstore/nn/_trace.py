@@ -57,7 +57,7 @@ class Traced(torch.Tensor):
 
     def __new__(cls, trace: Trace, recipe: Recipe) -> Traced:
         with torch.inference_mode(False):
-            return cls._make_wrapper_subclass(cls, recipe.shape, dtype=recipe.dtype, device="cpu")
+            return cls._make_wrapper_subclass(cls, recipe.shape, dtype=recipe.dtype, device=torch.device("cpu"))
 
     def __init__(self, trace: Trace, recipe: Recipe) -> None:
         self.trace_of, self.recipe = trace, recipe

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,8 +10,6 @@ import torch
 from .. import Part, Store, UnsupportedError
 from .._torch import borrow
 from ._recipe import Recipe
-
-_storage_users = torch._C._storage_Use_Count
 
 
 def written(name: str) -> UnsupportedError:
@@ -43,28 +40,16 @@ class Leased(torch.nn.Parameter):
 class Loan:
     """A weight's view of its dense address. It serves every lease, unless it is misused."""
 
-    __slots__ = ("_storage", "address", "clean", "storage_id", "tensor")
-
     def __init__(self, weight: Weight, store: Store, address: int) -> None:
         with torch.inference_mode(False):
-            self.tensor = Leased(borrow(store, address, weight.shape, weight.dtype), False)
+            self.tensor = Leased(borrow(store, address, weight.shape, weight.dtype), weight.requires_grad)
         self.tensor.weight_name = weight.name
         self.address = address
         self._storage = self.tensor.untyped_storage()
         self.storage_id: int = self._storage._cdata
-        self.clean = self.state()
-
-    def state(self) -> tuple[int, int, int, int]:
-        """Count the writes to the tensor, and who holds it or a view of it."""
-        return (
-            self.tensor._version,
-            self.tensor._use_count(),
-            _storage_users(self.storage_id),
-            sys.getrefcount(self.tensor),
-        )
 
     def was_written(self) -> bool:
-        return self.tensor._version != self.clean[0]
+        return self.tensor._version != 0
 
     def revoke(self) -> None:
         """Make every view that is still about raise, as its memory may soon hold other bytes."""
@@ -77,14 +62,13 @@ class Loan:
 class Weight:
     """One parameter, however many modules share it."""
 
-    __slots__ = ("dtype", "group", "lent", "loan", "name", "nbytes", "recipe", "shape")
-
     def __init__(self, name: str, recipe: Recipe) -> None:
         self.name, self.recipe = name, recipe
         self.shape, self.dtype, self.nbytes = recipe.shape, recipe.dtype, recipe.nbytes
         self.group: str | None = None  # stays None for a stack of experts
         self.loan: Loan | None = None
-        self.lent = False  # whether its modules show the loan now
+        # Kernels are chosen by this flag even under no_grad, so the loan has the parameter's.
+        self.requires_grad = False
 
     def parts(self, row: int | None = None) -> list[Part]:
         """Return what a group must hold, in order, for the weight or for one row of it."""
