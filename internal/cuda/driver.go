@@ -125,6 +125,6 @@ func (d *Driver) Open(ordinal int) (*Context, error) {
 	if err := d.failure(r); err != nil {
 		return nil, err
 	}
-	c.c.context = C.uintptr_t(r.value)
+	c.c.context = r.value
 	return c, nil
 }
