@@ -64,6 +64,7 @@ var benchmarks = []struct {
 	{"warm", (*suite).warmLoad},
 	{"overlap", (*suite).overlap},
 	{"wake", (*suite).wake},
+	{"packed", (*suite).packed},
 	{"acquire", (*suite).acquire},
 	{"cold", (*suite).coldLoad},
 }
@@ -81,6 +82,7 @@ type suite struct {
 	info   *tiered.Info
 	stream vram.StreamID
 	link   *probe.Link
+	packs  string // the cache folder, while stores are to pack
 	report Report
 }
 

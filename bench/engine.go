@@ -22,7 +22,8 @@ func (s *suite) roomy() int64 { return s.info.Bytes + s.info.Bytes/4 + 64*mebiby
 // withEngine opens a store with the given budgets, raised to the least that works, and loads the model.
 func (s *suite) withEngine(ctx context.Context, vramBudget, ramBudget int64, do func(*engine) error) (err error) {
 	e := &engine{suite: s}
-	if e.store, err = tiered.Open(tiered.Options{Backend: s.Device, VRAM: vramBudget, RAM: max(ramBudget, mebibyte)}); err != nil {
+	opts := tiered.Options{Backend: s.Device, VRAM: max(vramBudget, 4*mebibyte), RAM: max(ramBudget, 2*mebibyte), Pack: s.packs != "", CacheDir: s.packs}
+	if e.store, err = tiered.Open(opts); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.store.Close()) }()

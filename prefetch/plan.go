@@ -74,24 +74,39 @@ func (p *Policy) replan() {
 	if cycles > top {
 		top -= int64(plannedWindow * float64(typical))
 	}
-	ram, readAhead := p.budget.RAM, min(plannedReadAhead*typical, p.budget.RAM/2)
-	if cycles > max(top, 0)+ram {
-		ram -= readAhead
+	streamed := entries
+	for ; len(streamed) > 0 && streamed[0].block.bytes <= top; streamed = streamed[1:] {
+		top -= streamed[0].block.bytes
+		p.rehome(streamed[0].block, Top)
 	}
-	for _, e := range entries {
-		switch b := e.block; {
-		case top >= b.bytes:
-			top -= b.bytes
-			p.rehome(b, Top)
-		case ram >= b.bytes:
-			top, ram = 0, ram-b.bytes
-			p.plan.ram += b.bytes
-			p.rehome(b, RAM)
-		default:
-			top, p.plan.readAhead = 0, min(readAhead, p.budget.RAM-p.plan.ram)
-			p.rehome(b, Disk)
+	p.planRAM(streamed, min(plannedReadAhead*typical, p.budget.RAM/2))
+}
+
+// planRAM keeps the first of the streamed blocks in RAM. If some are left for the disk, they get room to be read ahead.
+func (p *Policy) planRAM(streamed []planEntry, readAhead int64) {
+	var total int64
+	for _, e := range streamed {
+		total += p.ramCost(e.block)
+	}
+	room := p.budget.RAM
+	if total > room {
+		room, p.plan.readAhead = room-readAhead, readAhead
+	}
+	for _, e := range streamed {
+		if cost := p.ramCost(e.block); p.plan.ram+cost <= room {
+			p.plan.ram += cost
+			p.rehome(e.block, RAM)
+		} else {
+			p.rehome(e.block, Disk)
 		}
 	}
+}
+
+func (p *Policy) ramCost(b *Block) int64 {
+	if p.RAMCost != nil {
+		return p.RAMCost(b)
+	}
+	return b.bytes
 }
 
 // collectCycles lists the blocks of live cycles in plan.entries, and unplans

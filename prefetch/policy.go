@@ -17,6 +17,9 @@ type Tiers interface {
 
 // Policy places the blocks of any number of models. It is not safe for concurrent use.
 type Policy struct {
+	// RAMCost, if set, says what a block takes in RAM, where that is not its size.
+	RAMCost func(*Block) int64
+
 	tiers   Tiers
 	budget  Budget
 	models  []*Model

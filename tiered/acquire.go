@@ -97,7 +97,7 @@ func (l *Lease) acquire(ctx context.Context) error {
 
 // surelyFits is a quick check that saves evicting for a lease that is then refused.
 func (s *Store) surelyFits(l *Lease) bool {
-	room := s.top.Budget() - s.top.Pinned.Load()
+	room := s.room() - s.top.Pinned.Load()
 	for g := range l.each {
 		room -= g.footprint
 	}

@@ -27,6 +27,7 @@ type block struct {
 	aheadFor       *group // fetched ahead for it, and not acquired since
 	uploaded, read int64  // to be put down to its next lease
 	inRAM
+	packedForm
 }
 
 func (b *block) bind(ctx context.Context) (vram.Ptr, vram.Fences, error) {
@@ -90,7 +91,10 @@ func (f fetcher) Fetch(pg *prefetch.Group, pb *prefetch.Block, ahead bool) {
 	}
 	b.load, s.loads[l] = l, struct{}{}
 	s.policy.Hold(pb)
-	l.start(!ahead)
+	if l.first = !b.evicted; l.first {
+		s.noteFirstLoad(1)
+	}
+	l.start(!ahead, b.cargo())
 }
 
 func (f fetcher) ReadAhead(pb *prefetch.Block) bool { return f.store.readAhead(pb.Ref.(*block)) }

@@ -51,9 +51,9 @@ func (s *Store) SetRAM(ctx context.Context, budget int64) error {
 
 func (s *Store) setTop(ctx context.Context, budget int64) error {
 	s.mu.Lock()
-	if needed := s.footprint(); needed > budget {
+	if needed := s.footprint() + s.scratch; needed > budget {
 		s.mu.Unlock()
-		return &TooLargeError{Tier: strings.ToUpper(s.topTier.String()), Budget: budget, Needed: needed, what: "what is pinned", pinned: true}
+		return &TooLargeError{Tier: strings.ToUpper(s.topTier.String()), Budget: budget, Needed: needed, what: "what is pinned or set aside", pinned: true}
 	}
 	s.top.SetBudget(budget)
 	s.policy.SetBudget(s.policyBudget())
@@ -80,6 +80,9 @@ func (s *Store) setTop(ctx context.Context, budget int64) error {
 	}
 	return leased
 }
+
+// room returns what the top tier has for blocks.
+func (s *Store) room() int64 { return s.top.Budget() - s.scratch }
 
 // drain evicts down to a budget that has shrunk.
 func (s *Store) drain() {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/tierstore/tierstore/internal/layout"
+	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -34,20 +35,19 @@ func (c *Consumer) Copy(ctx context.Context, m *Model, targets ...Target) error 
 	if err != nil {
 		return err
 	}
-	s.mu.Lock()
-	if err := c.usable(m); err != nil {
-		s.mu.Unlock()
+	ctx, done, err := m.begin(ctx)
+	if err != nil {
 		return err
 	}
+	defer done()
+	s.mu.Lock()
+	if c.closed {
+		s.mu.Unlock()
+		return errConsumerClosed
+	}
 	c.work.Add(1)
-	m.work.Add(1)
 	s.mu.Unlock()
 	defer c.work.Done()
-	defer m.work.Done()
-
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(m.ctx, func() { cancel(context.Cause(m.ctx)) })()
 
 	turn := s.pipe.NewTurn(true)
 	if _, err := s.pipe.Move(ctx, turn, toHost.source, toHost.targets...); err != nil || len(toDevice.targets) == 0 {
@@ -60,17 +60,44 @@ func (c *Consumer) Copy(ctx context.Context, m *Model, targets ...Target) error 
 	if err := idle.Wait(ctx); err != nil {
 		return err
 	}
-	end, err := s.pipe.Move(ctx, turn, toDevice.source, toDevice.targets...)
+	if packed, ok := m.packed(toDevice); ok {
+		if err := s.upload(ctx, turn, packed, pipeline.Target{}); !lostPacking(err) {
+			return err
+		}
+		s.counters.FallbackDispatches.Inc()
+	}
+	return s.upload(ctx, turn, toDevice.source, toDevice.targets...)
+}
+
+// upload is Move, to its very end.
+func (s *Store) upload(ctx context.Context, turn *pipeline.Turn, src pipeline.Source, targets ...pipeline.Target) error {
+	end, err := s.pipe.Move(ctx, turn, src, targets...)
 	if end != nil {
 		err = errors.Join(err, end.Wait(context.WithoutCancel(ctx)))
 	}
 	return err
 }
 
+// packed returns a batch as parcels that hold their own addresses, if it has been packed.
+func (m *Model) packed(b batch) (pipeline.Packed, bool) {
+	if m.packs == nil {
+		return pipeline.Packed{}, false
+	}
+	var image *pack.Image
+	if parcel := m.store.pipe.MaxParcel(); parcel > 0 {
+		image = m.packs.Image(b.ranges, parcel)
+	}
+	if image == nil {
+		return pipeline.Packed{}, false
+	}
+	return pipeline.Packed{Source: image, Parcels: image.Parcels}, true
+}
+
 // batch is parts laid end to end, and where each goes.
 type batch struct {
 	source  layout.Reader
 	targets []pipeline.Target
+	ranges  []pack.Range
 }
 
 func (m *Model) sortTargets(targets []Target) (toHost, toDevice batch, err error) {
@@ -93,6 +120,7 @@ func (m *Model) sortTargets(targets []Target) (toHost, toDevice batch, err error
 		if room > 0 {
 			var off int64
 			b.source.Extents, off = b.source.Append(m.source.Tensors[item.Tensor].File, item.Region)
+			b.ranges = append(b.ranges, pack.Range{File: m.source.Tensors[item.Tensor].File, Region: item.Region, Len: room, Dst: uint64(t.Device)})
 			b.targets = append(b.targets, pipeline.Target{Off: off, Len: room, Device: t.Device, Host: t.Host})
 		}
 	}

@@ -18,6 +18,7 @@ type load struct {
 	block        *block
 	consumer     *Consumer // whose lane it takes
 	firstOfGroup bool
+	first        bool // of its block
 
 	// Guarded by Store.mu.
 	turn   *pipeline.Turn
@@ -32,32 +33,38 @@ type load struct {
 }
 
 // start chooses the block's way up and sets off. It is called with Store.mu held.
-func (l *load) start(demand bool) {
+func (l *load) start(demand bool, c cargo) {
 	b, s := l.block, l.consumer.store
 	ctx, cancel := context.WithCancelCause(b.model.ctx)
 	turn := s.pipe.NewTurn(demand)
 	l.turn, l.cancel, l.from = turn, cancel, stats.NVMe
 
 	var move func() (*vram.Fence, error)
-	entry := s.throughRAM(b, turn)
+	entry := s.throughRAM(b, c, turn)
+	if entry != nil {
+		c = b.held
+	}
+	if !c.packed && b.model.packs != nil && s.pipe.CannotUnpack() {
+		s.counters.FallbackDispatches.Inc()
+	}
 	switch reading := b.reading; {
 	case entry == nil:
-		b.read = b.source.Bytes()
-		move = func() (*vram.Fence, error) { return l.consumer.lane.Stage(ctx, turn, b.source, b.bind) }
+		b.read = c.stored
+		move = func() (*vram.Fence, error) { return l.consumer.lane.Stage(ctx, turn, c.Source, b.bind) }
 	case reading == nil:
 		l.from = stats.RAM
-		upload := l.consumer.lane.Enqueue(turn, b.source.Len())
+		upload := l.consumer.lane.Enqueue(turn, c.Source)
 		move = func() (*vram.Fence, error) { return upload.Run(ctx, entry, b.bind) }
 	default:
 		move = func() (*vram.Fence, error) {
 			if err := reading.wait(ctx); err != nil {
 				return nil, err
 			}
-			return l.consumer.lane.Enqueue(turn, b.source.Len()).Run(ctx, entry, b.bind)
+			return l.consumer.lane.Enqueue(turn, c.Source).Run(ctx, entry, b.bind)
 		}
 	}
 	if s.ram != nil {
-		b.uploaded = b.source.Len()
+		b.uploaded = c.Len()
 	}
 	l.consumer.work.Add(1)
 	b.model.work.Go(func() {
@@ -82,8 +89,18 @@ func (l *load) finish(end *vram.Fence, err error) bool {
 	b.uploading = false
 	s.tidyRAM(b)
 	if errors.Is(err, errAbandoned) && l.wanted > 0 { // somebody came after all
-		l.start(true)
+		l.start(true, b.cargo())
 		return false
+	}
+	if lostPacking(err) {
+		s.counters.FallbackDispatches.Inc()
+		b.packedForm = packedForm{}
+		b.model.packInBackground()
+		l.start(l.wanted > 0, b.raw())
+		return false
+	}
+	if l.first {
+		s.noteFirstLoad(-1)
 	}
 	l.end, l.err = end, err
 	delete(s.loads, l)

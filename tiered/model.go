@@ -9,6 +9,7 @@ import (
 	"sync"
 
 	"github.com/tierstore/tierstore/internal/layout"
+	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/stats"
@@ -38,6 +39,7 @@ type Model struct {
 	name     string
 	source   *source
 	files    []layout.File
+	packs    *pack.Set // nil unless packing
 	layout   *layout.Layout
 	base     vram.Ptr // of the dense range
 	blocks   []block
@@ -54,6 +56,7 @@ type Model struct {
 	// Guarded by Store.mu.
 	policy   *prefetch.Model
 	priority int
+	packing  bool // in the background, or that failed
 	unloaded bool
 }
 
@@ -99,10 +102,11 @@ func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Mode
 		err = m.layOut(opts.Groups)
 	}
 	if err == nil {
+		m.openPacks(ctx)
 		err = s.register(m, opts)
 	}
 	if err != nil {
-		return nil, errors.Join(err, m.unreserve(), src.close())
+		return nil, errors.Join(err, m.unreserve(), m.closeFiles())
 	}
 	for _, warning := range src.Warnings {
 		s.opts.Logger.Warn(warning, "model", text.Safe(m.name))
@@ -180,7 +184,7 @@ func (s *Store) register(m *Model, opts LoadOptions) error {
 	var groups []*prefetch.Group
 	m.policy, blocks, groups = m.layout.Declare(s.policy)
 	for i := range m.blocks {
-		s.nextKey++
+		s.nextKey += 2 // one for each form
 		m.blocks[i].key, m.blocks[i].policy, blocks[i].Ref = s.nextKey, blocks[i], &m.blocks[i]
 	}
 	for i := range m.groups {
@@ -190,6 +194,8 @@ func (s *Store) register(m *Model, opts LoadOptions) error {
 	m.policy.SetPriority(m.priority)
 	s.models = append(s.models, m)
 	s.trace.loaded(m)
+	s.noteFirstLoad(0)
+	m.packInBackground()
 	return nil
 }
 
@@ -208,7 +214,7 @@ func (m *Model) LeastBudget() (bytes int64) {
 	for i := range m.groups {
 		bytes = max(bytes, m.groups[i].footprint)
 	}
-	return bytes
+	return m.store.leastBudget(bytes)
 }
 
 // resolve appends the named groups, each once.
@@ -250,6 +256,23 @@ func (m *Model) usable() error {
 		return m.unloadedError()
 	}
 	return nil
+}
+
+// begin counts a call that reads the model's files, and returns a context that also ends with the model.
+func (m *Model) begin(ctx context.Context) (_ context.Context, done func(), err error) {
+	m.store.mu.Lock()
+	defer m.store.mu.Unlock()
+	if err := m.usable(); err != nil {
+		return nil, nil, err
+	}
+	m.work.Add(1)
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(m.ctx, func() { cancel(context.Cause(m.ctx)) })
+	return ctx, func() {
+		stop()
+		cancel(nil)
+		m.work.Done()
+	}, nil
 }
 
 func (m *Model) unloadedError() error {

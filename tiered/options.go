@@ -35,7 +35,12 @@ type Options struct {
 	// and reads the rest directly.
 	Reads nvme.Mode
 
-	// CacheDir is the folder of published weights, made when it is first written to.
+	// Pack moves and caches BF16 weights in a lossless form two thirds their size,
+	// kept in the cache folder. What is not packed yet is packed in the background.
+	// Decoding takes a 32nd of the top tier's budget, and at most 64 MiB.
+	Pack bool
+
+	// CacheDir is the folder of published and packed weights, made when it is first written to.
 	// The default is $TIERSTORE_CACHE_DIR, and else tierstore in [os.UserCacheDir].
 	CacheDir string
 	// CacheSize is that folder's limit, in bytes. The default is half of its

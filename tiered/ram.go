@@ -14,6 +14,7 @@ import (
 // All of this file runs with Store.mu held, but for a read's own goroutine.
 type inRAM struct {
 	entry      *ramcache.Entry
+	held       cargo // the form that is in it
 	reading    *read // the entry is being filled
 	uploading  bool
 	wantedSoon bool // it was read ahead
@@ -37,22 +38,37 @@ func (r *read) wait(ctx context.Context) error {
 }
 
 func (s *Store) policyBudget() prefetch.Budget {
-	return forecast.PolicyBudget(s.dev.Info(), s.top.Budget(), s.counters.RAM.Budget())
+	return forecast.PolicyBudget(s.dev.Info(), s.room(), s.counters.RAM.Budget())
 }
 
 // cachesInRAM is false where the device's memory is RAM already.
 func (s *Store) cachesInRAM() bool { return !s.dev.Info().Integrated }
 
+func (b *block) keyOf(c cargo) ramcache.Key {
+	if c.packed {
+		return b.key + 1
+	}
+	return b.key
+}
+
+func (s *Store) uncache(b *block) {
+	s.ram.Drop(b.key)
+	s.ram.Drop(b.key + 1)
+}
+
 // throughRAM returns the entry to upload b from, which may still be being read,
 // or nil if b is to go through the staging ring and leave no copy.
-func (s *Store) throughRAM(b *block, turn *pipeline.Turn) *ramcache.Entry {
-	if b.entry == nil && s.cachesInRAM() && s.mayHold(b, pipeline.ChunkFor(s.counters.RAM.Budget())) {
+func (s *Store) throughRAM(b *block, c cargo, turn *pipeline.Turn) *ramcache.Entry {
+	if b.entry != nil && b.reading == nil && c.packed && !b.held.packed { // it has been packed since
+		s.letGo(b)
+	}
+	if b.entry == nil && s.cachesInRAM() && s.mayHold(c, pipeline.ChunkFor(s.counters.RAM.Budget())) {
 		switch home := b.policy.Home(); {
-		case s.hold(b, s.ram.Get(b.key)):
+		case s.hold(b, c, s.ram.Get(b.keyOf(c))):
 		case home == prefetch.RAM:
-			s.fill(b, s.ram.Take(b.key, b.source.Len()), turn)
+			s.fill(b, c, s.ram.Take, turn)
 		case home == prefetch.Unplanned && !s.policy.Roomy(), home != prefetch.Disk && b.evicted:
-			s.fill(b, s.ram.Offer(b.key, b.source.Len()), turn)
+			s.fill(b, c, s.ram.Offer, turn)
 		}
 	}
 	b.uploading, b.wantedSoon = b.entry != nil, false
@@ -61,36 +77,41 @@ func (s *Store) throughRAM(b *block, turn *pipeline.Turn) *ramcache.Entry {
 
 // readAhead gets b into RAM for a load that will come.
 func (s *Store) readAhead(b *block) bool {
-	if b.entry == nil && s.mayHold(b, s.ramStaging) && !s.hold(b, s.ram.Get(b.key)) {
-		s.fill(b, s.ram.Take(b.key, b.source.Len()), s.pipe.NewTurn(false))
+	if c := b.cargo(); b.entry == nil && s.mayHold(c, s.ramStaging) && !s.hold(b, c, s.ram.Get(b.keyOf(c))) {
+		s.fill(b, c, s.ram.Take, s.pipe.NewTurn(false))
 	}
 	b.wantedSoon = b.entry != nil
 	return b.wantedSoon
 }
 
 // mayHold keeps references from filling the budget: staging would wait for them for ever.
-func (s *Store) mayHold(b *block, staging int64) bool {
-	return s.ramHeld+ramcache.Cost(b.source.Len())+staging <= s.counters.RAM.Budget()
+func (s *Store) mayHold(c cargo, staging int64) bool {
+	return s.ramHeld+ramcache.Cost(c.room)+staging <= s.counters.RAM.Budget()
 }
 
-func (s *Store) hold(b *block, entry *ramcache.Entry) bool {
-	if b.entry = entry; entry != nil {
-		s.ramHeld += ramcache.Cost(b.source.Len())
+func (s *Store) hold(b *block, c cargo, entry *ramcache.Entry) bool {
+	if entry != nil {
+		b.entry, b.held = entry, c
+		s.ramHeld += ramcache.Cost(c.room)
 	}
 	return entry != nil
 }
 
-// fill starts reading b into a new entry, unless that is nil.
-func (s *Store) fill(b *block, entry *ramcache.Entry, turn *pipeline.Turn) {
-	if !s.hold(b, entry) {
+// fill starts reading b into a new entry, if it gets one.
+func (s *Store) fill(b *block, c cargo, newEntry func(ramcache.Key, int64) *ramcache.Entry, turn *pipeline.Turn) {
+	if c.packed {
+		s.ram.Drop(b.key)
+	}
+	entry := newEntry(b.keyOf(c), c.room)
+	if !s.hold(b, c, entry) {
 		return
 	}
 	ctx, cancel := context.WithCancelCause(b.model.ctx)
 	r := &read{turn: turn, cancel: cancel, done: make(chan struct{})}
-	b.reading, b.read = r, b.source.Bytes()
+	b.reading, b.read = r, c.stored
 	b.model.work.Go(func() {
 		defer cancel(nil)
-		r.err = s.pipe.Fill(ctx, turn, b.source, entry)
+		r.err = s.pipe.Fill(ctx, turn, c.Source, entry)
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		b.reading = nil
@@ -118,8 +139,8 @@ func (s *Store) tidyRAM(b *block) {
 
 func (s *Store) letGo(b *block) {
 	b.entry.Release()
-	s.ramHeld -= ramcache.Cost(b.source.Len())
-	b.entry, b.wantedSoon = nil, false
+	s.ramHeld -= ramcache.Cost(b.held.room)
+	b.entry, b.held, b.wantedSoon = nil, cargo{}, false
 }
 
 // shareRAM divides what the plan does not keep between staging and the cache.

@@ -40,7 +40,7 @@ func (m *Model) Sleep(ctx context.Context, to stats.Tier) error {
 		return m.readIntoRAM(ctx)
 	}
 	for i := range m.blocks {
-		s.ram.Drop(m.blocks[i].key)
+		s.uncache(&m.blocks[i])
 	}
 	s.ram.Trim()
 	return nil
@@ -87,11 +87,12 @@ func (m *Model) readIntoRAM(ctx context.Context) error {
 		if b.pins > 0 {
 			continue
 		}
-		if room -= ramcache.Cost(b.source.Len()); room < 0 || !s.cachesInRAM() {
+		c := b.cargo()
+		if room -= ramcache.Cost(c.room); room < 0 || !s.cachesInRAM() {
 			break
 		}
-		if b.entry == nil && !s.ram.Has(b.key) && s.mayHold(b, pipeline.ChunkFor(s.counters.RAM.Budget())) {
-			s.fill(b, s.ram.Take(b.key, b.source.Len()), s.pipe.NewTurn(false))
+		if b.entry == nil && !s.ram.Has(b.keyOf(c)) && s.mayHold(c, pipeline.ChunkFor(s.counters.RAM.Budget())) {
+			s.fill(b, c, s.ram.Take, s.pipe.NewTurn(false))
 			b.read = 0 // no lease's doing
 		}
 		if b.reading != nil {
@@ -137,7 +138,7 @@ func (m *Model) fitting() (names []string) {
 		for _, g := range all[:n] {
 			first.groups = append(first.groups, g.policy)
 		}
-		return s.footprint(append(leases, first)...) > s.top.Budget()
+		return s.footprint(append(leases, first)...) > s.room()
 	})
 	for _, g := range all[:max(tooMany-1, 0)] {
 		names = append(names, g.Name)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -36,28 +37,33 @@ type Store struct {
 	ram     *ramcache.Cache // nil when RAM is the top tier
 	pipe    *pipeline.Pipeline
 
+	scratch int64         // of the top tier's budget, for decoding
+	packing chan struct{} // held by the model that is being packed in the background
+
 	ctx     context.Context // ends when Close begins
 	cancel  context.CancelCauseFunc
 	calls   sync.WaitGroup // loads, drafts, and acquires that have to wait
 	closing sync.Mutex
 	freed   bool // guarded by closing
 
-	mu           sync.Mutex
-	closed       bool
-	trace        recorder
-	policy       *prefetch.Policy
-	models       []*Model
-	consumers    []*Consumer
-	waiters      []*waiter          // oldest first
-	loads        map[*load]struct{} // not yet queued in full
-	pinned       map[*block]struct{}
-	nextKey      ramcache.Key
-	ramHeld      int64 // by blocks' references
-	ramDivision  ramDivision
-	ramShare     int64 // the cache's
-	ramStaging   int64 // the ring's
-	grants       uint64
-	lastConsumer int
+	mu            sync.Mutex
+	closed        bool
+	trace         recorder
+	policy        *prefetch.Policy
+	models        []*Model
+	consumers     []*Consumer
+	waiters       []*waiter          // oldest first
+	loads         map[*load]struct{} // not yet queued in full
+	pinned        map[*block]struct{}
+	nextKey       ramcache.Key
+	ramHeld       int64 // by blocks' references
+	ramDivision   ramDivision
+	ramShare      int64 // the cache's
+	ramStaging    int64 // the ring's
+	grants        uint64
+	firstLoads    int // under way, if packing
+	lastFirstLoad time.Time
+	lastConsumer  int
 }
 
 // Open opens a store. It takes memory only as weights are acquired.
@@ -90,6 +96,13 @@ func Open(opts Options) (*Store, error) {
 	s.policy = prefetch.New(s.policyBudget(), tiers{s})
 	s.shareRAM()
 	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	if opts.Pack {
+		if err := s.enablePacking(); err != nil {
+			return nil, errors.Join(err, s.Close())
+		}
+		s.policy.RAMCost = ramCost
+		s.policy.SetBudget(s.policyBudget())
+	}
 	if opts.Trace != nil {
 		s.trace.w = trace.NewWriter(opts.Trace)
 	}
@@ -142,7 +155,7 @@ func (s *Store) Close() error {
 	for _, m := range models {
 		err = errors.Join(err, m.Unload(context.Background()))
 	}
-	err = errors.Join(err, s.pipe.Close())
+	err = errors.Join(err, s.pipe.Close(), s.pool.SetAside(-s.scratch))
 	if s.ram != nil {
 		err = errors.Join(err, s.ram.Close())
 	}

@@ -2,6 +2,7 @@ package tiered
 
 import (
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/tierstore/tierstore/internal/trace"
@@ -50,6 +51,13 @@ func (m *Model) Unload(ctx context.Context) error {
 	s.models = slices.DeleteFunc(s.models, func(other *Model) bool { return other == m })
 	s.counters.DropModel(m.name)
 	s.mu.Unlock()
+	return m.closeFiles()
+}
+
+func (m *Model) closeFiles() error {
+	if m.packs != nil {
+		return errors.Join(m.packs.Close(), m.source.close())
+	}
 	return m.source.close()
 }
 
@@ -79,7 +87,7 @@ func (m *Model) forget() {
 	m.policy = nil
 	for i := range m.blocks {
 		if s.ram != nil {
-			s.ram.Drop(m.blocks[i].key)
+			s.uncache(&m.blocks[i])
 		}
 	}
 	s.serve()

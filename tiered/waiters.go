@@ -71,9 +71,9 @@ func (s *Store) refuseOne() bool {
 		l := w.lease
 		err := l.consumer.usable(l.model)
 		if err == nil {
-			if needed := s.footprint(l); needed > s.top.Budget() {
+			if needed := s.footprint(l); needed > s.room() {
 				err = &TooLargeError{
-					Tier: strings.ToUpper(s.topTier.String()), Budget: s.top.Budget(), Needed: needed,
+					Tier: strings.ToUpper(s.topTier.String()), Budget: s.top.Budget(), Needed: s.leastBudget(needed),
 					what: l.String(), pinned: len(s.pinned) > 0,
 				}
 			}
@@ -125,7 +125,7 @@ func (s *Store) breakDeadlock() bool {
 		}
 	}
 	mayFit := func(w *waiter) bool {
-		return len(stuck) == 0 || s.footprint(append(stuck, w.lease)...) <= s.top.Budget()
+		return len(stuck) == 0 || s.footprint(append(stuck, w.lease)...) <= s.room()
 	}
 	if moving && slices.ContainsFunc(s.eligible(), mayFit) {
 		return false

@@ -44,7 +44,7 @@ func openCUDA(library string, ordinal int) (Device, error) {
 	}
 	return &gpu{
 		ctx:   ctx,
-		info:  Info{Name: name, Model: ctx.Name, Granule: granule, Integrated: ctx.Integrated},
+		info:  Info{Name: name, Model: ctx.Name, Granule: granule, GPU: ordinal, Integrated: ctx.Integrated},
 		clock: eventClock{ctx: ctx},
 	}, nil
 }
@@ -118,6 +118,8 @@ func (g *gpu) Compute(s StreamID, d time.Duration, dst, src Ptr, size int64) err
 	}
 	return g.ctx.Launch(uintptr(s), compute, blocks, threads, uint64(max(d, 0)), uint64(dst), uint64(src), uint64(size))
 }
+
+func (g *gpu) Call(StreamID, func() error) error { return errors.ErrUnsupported }
 
 func (g *gpu) computeKernel() (uintptr, error) {
 	k := &g.kernel

@@ -44,6 +44,7 @@ type Info struct {
 	Name       string // "cuda:N", "sim" or "none"
 	Model      string // what a person would call it
 	Granule    int64  // memory is created and mapped in multiples of this
+	GPU        int    // its CUDA ordinal, or -1
 	Host       bool   // it is no device at all: memory is RAM, and work is done when a call returns
 	Integrated bool   // its memory is also the CPU's
 }
@@ -91,6 +92,9 @@ type Device interface {
 	// Compute queues a stand-in for an engine's kernel: it keeps s busy for d,
 	// and only then copies size bytes, if any, from src to dst.
 	Compute(s StreamID, d time.Duration, dst, src Ptr, size int64) error
+	// Call queues a Go function as if it were a kernel, on a device whose memory
+	// the host can address. Its error fails the device, as a kernel's would.
+	Call(s StreamID, kernel func() error) error
 
 	Close() error
 

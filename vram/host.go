@@ -20,7 +20,7 @@ func openHost() (Device, error) {
 }
 
 func (host) Info() Info {
-	return Info{Name: "none", Model: "host memory", Granule: hostGranule, Host: true, Integrated: true}
+	return Info{Name: "none", Model: "host memory", Granule: hostGranule, GPU: -1, Host: true, Integrated: true}
 }
 
 func (host) Memory() (free, total int64, err error) {
@@ -42,6 +42,8 @@ func (host) Record(Event, StreamID) error             { return nil }
 func (host) Wait(StreamID, Event) error               { return nil }
 func (host) Await(Event, time.Duration) (bool, error) { return true, nil }
 func (host) Time(Event) (time.Duration, error)        { return 0, nil }
+
+func (host) Call(_ StreamID, kernel func() error) error { return kernel() }
 
 func (host) Upload(_ StreamID, dst Ptr, src []byte) error {
 	copy(dst.Host(int64(len(src))), src)

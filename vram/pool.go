@@ -134,6 +134,22 @@ func NewPool(dev Device, mem *stats.Memory, c *stats.Counters) *Pool {
 	}
 }
 
+// SetAside takes n bytes of the budget for the caller's own use, or gives them back if n is negative.
+func (p *Pool) SetAside(n int64) (err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if n > 0 {
+		err = p.mem.Charge(n)
+	} else {
+		err = p.mem.Credit(-n)
+	}
+	if err == nil {
+		p.committed += n
+		p.mem.Reserved.Add(n)
+	}
+	return err
+}
+
 // Take sets room aside for b, or reports that something must be freed first.
 // It prefers memory that no stream but user, which may be nil, still touches.
 func (p *Pool) Take(b *Block, user *Stream) bool {

@@ -95,7 +95,7 @@ var errInvalid = errors.New("invalid value")
 func (s *sim) sealed() {}
 
 func (s *sim) Info() Info {
-	return Info{Name: "sim", Model: "simulated device", Granule: s.opts.Granule}
+	return Info{Name: "sim", Model: "simulated device", Granule: s.opts.Granule, GPU: -1}
 }
 
 func (s *sim) Memory() (free, total int64, err error) {

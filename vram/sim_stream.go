@@ -67,20 +67,37 @@ func (s *sim) drain(stream *simStream) {
 	}
 }
 
-// move copies at the given time, as late as real work could, and returns when it ended.
-func (s *sim) move(dst, src []byte, start, due time.Time) (end time.Time) {
+// work runs at the given time, as late as real work could, and returns when it ended.
+func (s *sim) work(start, due time.Time, do func() error) (end time.Time) {
 	time.Sleep(time.Until(due))
 	began := time.Now()
+	var err error
 	defer func() {
 		if fault := recover(); fault != nil {
+			err = fmt.Errorf("an illegal address: %v", fault)
+		}
+		if err != nil {
 			s.mu.Lock()
-			s.lost = cmp.Or(s.lost, fmt.Errorf("sim: queued work touched an illegal address: %v", fault))
+			s.lost = cmp.Or(s.lost, fmt.Errorf("sim: queued work failed: %w", err))
 			s.mu.Unlock()
 		}
 		end = later(due, start.Add(time.Since(began)))
 	}()
-	copy(dst, src)
+	err = do()
 	return due
+}
+
+func (s *sim) move(dst, src []byte, start, due time.Time) time.Time {
+	return s.work(start, due, func() error {
+		copy(dst, src)
+		return nil
+	})
+}
+
+func (s *sim) Call(id StreamID, kernel func() error) error {
+	return s.call("Call", func() error {
+		return s.push(id, func(start time.Time) time.Time { return s.work(start, start, kernel) })
+	})
 }
 
 // overLink queues a copy that takes its turn on the link.

@@ -121,27 +121,47 @@ func (s *Stream) After(f *Fence) error {
 	return s.dev.Wait(s.id, f.event)
 }
 
+// Timed queues work between two timed fences. After an error, none of it is left running.
+func (s *Stream) Timed(queue func(StreamID) error) (began, end *Fence, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.timed(queue)
+}
+
+func (s *Stream) timed(queue func(StreamID) error) (began, end *Fence, err error) {
+	if began, err = s.record(true); err != nil {
+		return nil, nil, err
+	}
+	if err := queue(s.id); err != nil {
+		return nil, nil, err
+	}
+	if end, err = s.record(true); err != nil {
+		return nil, nil, errors.Join(err, s.Sync())
+	}
+	return began, end, nil
+}
+
 // Upload queues a copy to the device and returns its end.
 // After an error, nothing is left that touches either memory.
 func (s *Stream) Upload(dst Ptr, src []byte) (*Fence, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	began, err := s.record(true)
-	if err != nil {
-		return nil, err
+	queued := false
+	began, end, err := s.timed(func(id StreamID) error {
+		err := s.dev.Upload(id, dst, src)
+		queued = err == nil
+		return err
+	})
+	if queued {
+		s.counters.BytesUploaded.Add(int64(len(src)))
+		s.counters.UploadOps.Inc()
 	}
-	if err := s.dev.Upload(s.id, dst, src); err != nil {
-		return nil, err
-	}
-	s.counters.BytesUploaded.Add(int64(len(src)))
-	s.counters.UploadOps.Inc()
-	end, err := s.record(true)
-	if err != nil {
+	if err == nil {
+		end.uploadBegan = began
+	} else if queued {
 		s.counters.UploadsUnmeasured.Inc()
-		return nil, errors.Join(err, s.Sync())
 	}
-	end.uploadBegan = began
-	return end, nil
+	return end, err
 }
 
 // Download is Upload the other way.

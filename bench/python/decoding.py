@@ -88,7 +88,13 @@ def dense(folder: Path, rounds: int) -> list[Comparison]:
         moved.samples.setdefault("tierstore", []).append(streamed.upload_speed)
         return speed
 
-    half.measure({"accelerate": offloaded.speed, "tierstore": stream}, rounds)
+    with tempfile.TemporaryDirectory() as cache:
+        model = tierstore.from_pretrained(folder, device="cuda", vram=size // 2, pack=True, cache_dir=cache)
+        model.tierstore.model.pack()
+        packed = Streamed(model, tokens=10, warm_up=3)
+        half.measure({"accelerate": offloaded.speed, "tierstore": stream, "tierstore, packed": packed.speed}, rounds)
+        packed.check(plain)
+        model.tierstore.close()
     half.notes["uploaded_bytes_a_token"] = streamed.uploaded_a_token
     streamed.check(plain)
     streamed.model.tierstore.close()

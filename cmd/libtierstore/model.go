@@ -128,6 +128,13 @@ func goWake(h handle, wait *C.tierstore_wait) C.tierstore_status {
 	return with(h, func(m *model) error { return run(wait, m.Wake) })
 }
 
+//export goPack
+func goPack(h handle, wait *C.tierstore_wait) C.tierstore_status {
+	return with(h, func(m *model) error {
+		return run(wait, func(ctx context.Context) error { return m.Pack(ctx, nil) })
+	})
+}
+
 //export goSetPriority
 func goSetPriority(h handle, priority C.int32_t) C.tierstore_status {
 	return with(h, func(m *model) error { return m.SetPriority(int(priority)) })

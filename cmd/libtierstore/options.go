@@ -17,6 +17,7 @@ type storeOptions struct {
 	Device    string `json:"device"`
 	CacheDir  string `json:"cache_dir"`
 	CacheSize amount `json:"cache_size"`
+	Pack      bool   `json:"pack"`
 	Reads     string `json:"reads"`
 	Trace     string `json:"trace"`
 }
@@ -37,7 +38,7 @@ func (o *storeOptions) tiered() (tiered.Options, error) {
 	ram, err := o.ram()
 	return tiered.Options{
 		Device: o.Device, VRAM: o.VRAM.Bytes, RAM: ram, Reads: reads,
-		CacheDir: o.CacheDir, CacheSize: o.CacheSize.Bytes,
+		Pack: o.Pack, CacheDir: o.CacheDir, CacheSize: o.CacheSize.Bytes,
 	}, err
 }
 

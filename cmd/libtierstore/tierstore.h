@@ -80,7 +80,7 @@ tierstore_status tierstore_cancel(tierstore_handle pending);
 
 // ---- Stores
 
-// Options: "device", "vram", "ram", "cache_dir", "cache_size", "reads", "trace".
+// Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace".
 tierstore_status tierstore_open(const char *options, tierstore_store *store);
 // Frees everything. While leases are out it frees nothing, refuses new work, and
 // gives TIERSTORE_ERR_LEASED; call it again after their release.
@@ -112,6 +112,8 @@ tierstore_status tierstore_unpin(tierstore_model model, const char *const *group
 // Moves the model down to the tier "ram" or "nvme".
 tierstore_status tierstore_sleep(tierstore_model model, const char *tier, tierstore_wait *wait);
 tierstore_status tierstore_wake(tierstore_model model, tierstore_wait *wait);
+// Packs now what a store with the option "pack" would pack in the background.
+tierstore_status tierstore_pack(tierstore_model model, tierstore_wait *wait);
 // Weights of lower priority are evicted first.
 tierstore_status tierstore_set_priority(tierstore_model model, int32_t priority);
 

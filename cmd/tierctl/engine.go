@@ -45,6 +45,12 @@ func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path s
 // checkFit refuses, before any work, a model whose pass would fail halfway.
 func (e *engine) checkFit() error { return e.setup().checkLeast(e.model.LeastBudget()) }
 
+func (e *engine) packNow(ctx context.Context, con *console) error {
+	bar := con.progress("packing", e.info.Bytes)
+	defer bar.end()
+	return e.model.Pack(ctx, bar.add)
+}
+
 // pass is what one walk over all the groups took.
 type pass struct {
 	Seconds  float64 `json:"seconds"`

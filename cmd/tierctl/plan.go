@@ -51,6 +51,7 @@ most passes a second. With --vram in bytes it needs no GPU.`,
 	define(cmd, &f.disk, parseRate, "disk RATE", "speed of the disk, such as 3GB/s")
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, which stands for --link")
 	define(cmd, &f.experts, parseCount, "experts-per-token K", "make a pass one token that picks K experts a layer, uniformly (default every group)")
+	f.definePack(cmd, "plan for packed weights")
 	cmd.Flags().BoolVar(&f.measure, "measure", false, "measure the speeds that are not given")
 	return cmd
 }
@@ -61,7 +62,7 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	if err != nil {
 		return nil, err
 	}
-	model, err := forecast.Open(ctx, path, device)
+	model, err := forecast.Open(ctx, path, device, f.packs())
 	if err != nil {
 		return nil, err
 	}
@@ -101,6 +102,7 @@ func (f *storeFlags) automatic() bool { return f.device == "" || f.device == "au
 // Given VRAM in bytes, it leaves the GPU alone: there may be none, and its context would take memory.
 func (f *planFlags) target(con *console, r *planReport) (device vram.Info, err error) {
 	flags := f.storeFlags
+	flags.pack = false // only the budgets are wanted of this store
 	onPaper := flags.vram.Bytes > 0 && f.device != "sim" && f.device != "none"
 	if onPaper {
 		flags.device, flags.vram = "none", size.Size{}

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/tierstore/tierstore/bench"
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
 	"github.com/tierstore/tierstore/tiered"
 )
@@ -89,6 +90,20 @@ func TestPlanPredictsARun(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestPlanKnowsAboutPacking(t *testing.T) {
+	dir := t.TempDir()
+	if err := (bench.Llama{Layers: 8, Hidden: 256, Intermediate: 1024, Heads: 4, KVHeads: 4, Vocabulary: 1024}).Write(dir); err != nil {
+		t.Fatal(err)
+	}
+	args := []string{dir, "--device=sim", "--vram=8MiB", "--ram=64MiB", "--cache-dir", t.TempDir(), "--pack"}
+	raw, estimated := reportOf[planReport](t, "plan", dir, "--device=sim", "--vram=8MiB"), reportOf[planReport](t, append([]string{"plan"}, args...)...)
+	reportOf[verifyReport](t, append([]string{"verify"}, args...)...) // packs
+	uploaded, _ := steadyMean(t, args...)
+	if math.Abs(float64(estimated.Uploaded)-uploaded) > 0.05*uploaded || uploaded > 0.8*float64(raw.Uploaded) || estimated.Least <= raw.Least {
+		t.Errorf("planned %d bytes a pass packed and %d raw, and uploaded %.0f", estimated.Uploaded, raw.Uploaded, uploaded)
 	}
 }
 

@@ -41,7 +41,7 @@ limits a pass, and what more memory would buy.`,
 				}
 				steady := r.Passes[min(warmPasses, passes):]
 				r.Verdict = judge(len(steady), total(steady).Seconds, r.Stats.Sub(r.warm), compute*time.Duration(r.groups))
-				if err := r.Verdict.advise(cmd.Context(), args[0], e.store.Device().Info(), r.setup); err != nil {
+				if err := r.Verdict.advise(cmd.Context(), args[0], e.store.Device().Info(), flags.packs(), r.setup); err != nil {
 					con.warn(fmt.Sprintf("cannot tell what more memory would buy: %v", err))
 				}
 				return cmd.Context().Err()

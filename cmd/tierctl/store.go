@@ -14,6 +14,7 @@ import (
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -27,6 +28,7 @@ type storeFlags struct {
 	vram, ram size.Size
 	reads     nvme.Mode
 	cache     cacheFlags
+	pack      bool
 	simLink   int64
 	trace     string
 	logEvery  time.Duration // for commands that call defineLogStats
@@ -37,9 +39,22 @@ func (f *storeFlags) define(cmd *cobra.Command) {
 	define(cmd, &f.vram, parseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
 	define(cmd, &f.ram, parseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
 	define(cmd, &f.reads, parseReads, "reads MODE", "how files are read: auto, nomap or buffered (default auto)", "auto", "nomap", "buffered")
-	f.cache.define(cmd)
+	f.definePack(cmd, "move BF16 weights packed, and pack what the cache folder lacks")
 	cmd.Flags().StringVar(&f.trace, "trace", "", "record a trace for simulate in `FILE`")
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, such as 25GB/s (default unlimited)")
+}
+
+func (f *storeFlags) definePack(cmd *cobra.Command, usage string) {
+	f.cache.define(cmd)
+	cmd.Flags().BoolVar(&f.pack, "pack", false, usage)
+}
+
+// packs returns the cache folder for a forecast, or nil without --pack.
+func (f *storeFlags) packs() *nvme.Cache {
+	if !f.pack {
+		return nil
+	}
+	return nvme.NewCache(nvme.CacheOptions{Dir: f.cache.dir}, stats.New(nil))
 }
 
 func (f *storeFlags) defineDevice(cmd *cobra.Command, usage string) {
@@ -119,7 +134,7 @@ func (f *storeFlags) options(con *console, dev vram.Device) (tiered.Options, err
 	cacheBytes, cacheErr := f.cache.limitBytes()
 	return tiered.Options{
 		Backend: dev, VRAM: vramBytes, RAM: ramBytes, Reads: f.reads,
-		CacheDir: f.cache.dir, CacheSize: cacheBytes,
+		Pack: f.pack, CacheDir: f.cache.dir, CacheSize: cacheBytes,
 		Logger: con.logger(), LogEvery: f.logEvery,
 	}, cmp.Or(vramErr, ramErr, cacheErr)
 }

@@ -27,6 +27,11 @@ a plain read of the files. With --json it lists each tensor's SHA-256.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var r verifyReport
 			err := flags.withEngine(cmd.Context(), con, args[0], func(e *engine) error {
+				if flags.pack { // or only the raw path would be checked
+					if err := e.packNow(cmd.Context(), con); err != nil {
+						return err
+					}
+				}
 				files, err := openPlain(cmd.Context(), args[0])
 				if err != nil {
 					return err

@@ -80,3 +80,11 @@ func (p Piece) decode(dst, parcel []byte) error {
 	}
 	return decodeFrame(dst, data, int(p.Skip))
 }
+
+// RawBytes returns how many bytes a parcel's pieces write.
+func RawBytes(parcel []byte, pieces int) (n int64) {
+	for i := range pieces {
+		n += int64(pieceAt(parcel, i).Len)
+	}
+	return n
+}

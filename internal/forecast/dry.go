@@ -32,14 +32,15 @@ type dryBlock struct {
 
 func (m *Model) newDryStore(s Scenario) *dryStore {
 	counters := stats.New(nil)
-	counters.VRAM.SetBudget(m.top(s))
+	counters.VRAM.SetBudget(m.room(s))
 	d := &dryStore{
 		model: m, scenario: s,
 		pool:   vram.NewPool(nil, &counters.VRAM, counters),
 		blocks: make([]dryBlock, len(m.layout.Blocks)),
 		router: rand.New(rand.NewPCG(1, 1)),
 	}
-	d.policy = prefetch.New(PolicyBudget(m.device, m.top(s), s.RAM), d)
+	d.policy = prefetch.New(PolicyBudget(m.device, m.room(s), s.RAM), d)
+	d.policy.RAMCost = func(b *prefetch.Block) int64 { return m.travelling(b.Bytes()) }
 	var blocks []*prefetch.Block
 	_, blocks, d.groups = m.layout.Declare(d.policy)
 	for i, memory := range m.memory() {

@@ -22,6 +22,8 @@ type Model struct {
 	device vram.Info
 	layout *layout.Layout
 	steps  []step
+	// packedShare is what packing leaves of the bytes, or zero without packing.
+	packedShare float64
 }
 
 // step is a dense group, or the experts that one router chooses from.
@@ -31,7 +33,8 @@ type step struct {
 }
 
 // Open reads a checkpoint's headers and lays it out for a device, which need not exist.
-func Open(ctx context.Context, path string, device vram.Info) (*Model, error) {
+// With a cache folder it forecasts packing, by what that holds or else by an estimate.
+func Open(ctx context.Context, path string, device vram.Info, packs *nvme.Cache) (*Model, error) {
 	counters := stats.New(nil)
 	ckpt, files, err := checkpoint.Open(ctx, path, func(path string) (*nvme.File, error) {
 		return nvme.Open(path, nvme.Buffered, counters)
@@ -41,6 +44,9 @@ func Open(ctx context.Context, path string, device vram.Info) (*Model, error) {
 	}
 	m := &Model{Name: ckpt.Name, Warnings: ckpt.Warnings, device: device}
 	groups, err := layout.Derive(ckpt.Tensors)
+	if packs != nil {
+		m.packedShare = packedShare(ctx, packs, ckpt.Tensors, files)
+	}
 	for _, f := range files {
 		m.Files, err = append(m.Files, f.Name()), errors.Join(err, f.Close())
 	}
@@ -90,11 +96,11 @@ func (m *Model) LeastBudget() (bytes int64) {
 		}
 		bytes = max(bytes, vram.Footprint(own))
 	}
-	return bytes
+	return m.withScratch(bytes)
 }
 
 // ResidentBudget returns the least budget of the top tier under which nothing streams.
-func (m *Model) ResidentBudget() int64 { return vram.Footprint(m.memory()) }
+func (m *Model) ResidentBudget() int64 { return m.withScratch(vram.Footprint(m.memory())) }
 
 func (m *Model) memory() []*vram.Block {
 	blocks := make([]*vram.Block, len(m.layout.Blocks))

@@ -3,6 +3,7 @@ package pipeline
 import (
 	"context"
 
+	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/ramcache"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -30,11 +31,19 @@ type Lane struct {
 
 // NewLane returns the lane of the consumer that works on the given stream, which may be nil.
 func (p *Pipeline) NewLane(consumer *vram.Stream) *Lane {
+	if consumer != nil {
+		p.consumers.Add(1)
+	}
 	return &Lane{Pipeline: p, consumer: consumer, link: gate{capacity: prefetchBacklog, demandFree: true}, binding: gate{capacity: binders}}
 }
 
 // Close waits for the lane's copies.
-func (l *Lane) Close() error { return l.stream.close() }
+func (l *Lane) Close() error {
+	if l.consumer != nil {
+		l.consumers.Add(-1)
+	}
+	return l.stream.close()
+}
 
 // Destination makes memory ready, and returns it with the fences that must fire before it is written.
 type Destination func(context.Context) (vram.Ptr, vram.Fences, error)
@@ -42,19 +51,35 @@ type Destination func(context.Context) (vram.Ptr, vram.Fences, error)
 // Upload is a copy of a RAM entry that has its place in line.
 type Upload struct {
 	lane   *Lane
-	size   int64
+	pieces []pack.Parcel
+	packed bool
 	ticket *ticket
 }
 
-// Enqueue gets in line at once, so that uploads keep the order of the calls. Run must follow.
-func (l *Lane) Enqueue(turn *Turn, size int64) *Upload {
-	return &Upload{lane: l, size: size, ticket: l.link.join(turn, min(size, maxPiece))}
+// Enqueue gets in line at once, so that uploads keep the order of the calls.
+// The entry will hold what was read from src. Run must follow.
+func (l *Lane) Enqueue(turn *Turn, src Source) *Upload {
+	packed, isPacked := src.(Packed)
+	u := &Upload{lane: l, pieces: packed.Parcels, packed: isPacked}
+	if !isPacked {
+		u.pieces = cut(src.Len(), maxPiece)
+	}
+	u.ticket = l.link.join(turn, u.pieces[0].Len)
+	return u
+}
+
+// cut divides raw bytes as parcels divide packed ones.
+func cut(total, size int64) (pieces []pack.Parcel) {
+	for off := int64(0); off < total; off += size {
+		pieces = append(pieces, pack.Parcel{Off: off, Len: min(size, total-off)})
+	}
+	return pieces
 }
 
 // Run waits for the upload's turn and queues it. It keeps src referenced for as
 // long as the device reads it. The fence is as for Move.
 func (u *Upload) Run(ctx context.Context, src *ramcache.Entry, to Destination) (last *vram.Fence, err error) {
-	l, ticket := u.lane, u.ticket
+	l, turn, ticket := u.lane, u.ticket.turn, u.ticket
 	defer func() {
 		if ticket != nil {
 			ticket.leave()
@@ -64,61 +89,81 @@ func (u *Upload) Run(ctx context.Context, src *ramcache.Entry, to Destination) (
 	if err != nil {
 		return nil, err
 	}
-	if mem = mem[:u.size]; !src.Pinned() {
+	if !src.Pinned() {
 		l.counters.FallbackDispatches.Inc()
-		return l.Stage(ctx, ticket.turn, Memory(mem), to)
+		return l.Stage(ctx, turn, u.source(mem), to)
 	}
 	if err := ticket.wait(ctx); err != nil {
 		return nil, err
 	}
-	stream, dst, err := l.prepare(ctx, ticket.turn, to)
+	dst, after, err := l.prepare(ctx, turn, to, u.packed)
 	if err != nil {
 		return nil, err
 	}
-	for {
-		piece := mem[:ticket.weight]
-		end, err := stream.Upload(dst, piece)
-		if err != nil {
-			return last, err
+	for _, piece := range u.pieces {
+		if ticket == nil {
+			if ticket, err = l.link.enter(ctx, turn, piece.Len); err != nil {
+				return last, err
+			}
 		}
+		copied, end, err := u.queue(dst, mem[piece.Off:][:piece.Len], piece, after)
 		src.Retain()
 		queued := ticket
-		l.after(end, func() {
+		l.after(copied, func() {
 			src.Release()
 			queued.leave()
 		})
-		if last, ticket, mem, dst = end, nil, mem[len(piece):], dst+vram.Ptr(len(piece)); len(mem) == 0 {
-			return last, nil
-		}
-		ticket = l.link.join(queued.turn, min(int64(len(mem)), maxPiece))
-		if err := ticket.wait(ctx); err != nil {
+		if ticket, after = nil, nil; err != nil {
 			return last, err
 		}
+		last = end
 	}
+	return last, nil
 }
 
-// prepare orders the lane after the destination's former users. Only the lane's
-// own consumer is waited for on the device; others would hold up its later copies.
-func (l *Lane) prepare(ctx context.Context, turn *Turn, to Destination) (*vram.Stream, vram.Ptr, error) {
+func (u *Upload) source(mem []byte) Source {
+	end := u.pieces[len(u.pieces)-1]
+	if mem = mem[:end.Off+end.Len]; u.packed {
+		return Packed{Memory(mem), u.pieces}
+	}
+	return Memory(mem)
+}
+
+// queue returns when the host memory is free again, and when the destination is written.
+func (u *Upload) queue(dst vram.Ptr, mem []byte, piece pack.Parcel, after vram.Fences) (copied, end *vram.Fence, err error) {
+	l := u.lane
+	if u.packed {
+		return l.unpack(dst, mem, piece.Pieces, after)
+	}
 	stream, err := l.stream.get(l.Pipeline)
 	if err != nil {
-		return nil, 0, err
+		return nil, nil, err
 	}
+	for _, f := range after {
+		if err := stream.After(f); err != nil {
+			return nil, nil, err
+		}
+	}
+	copied, err = stream.Upload(dst+vram.Ptr(piece.Off), mem)
+	return copied, copied, err
+}
+
+// prepare returns the destination, and those of its former users that the device
+// may wait for. For the others it waits on the host: a stream that waits for one
+// consumer's kernel must carry nobody else's copies, and all share the decoder's.
+func (l *Lane) prepare(ctx context.Context, turn *Turn, to Destination, packed bool) (dst vram.Ptr, after vram.Fences, err error) {
 	dst, fences, err := l.bind(ctx, turn, to)
 	if err != nil {
-		return nil, 0, err
+		return 0, nil, err
 	}
 	for _, f := range fences {
-		if f.On(l.consumer) || f.On(stream) {
-			err = stream.After(f)
-		} else {
-			err = f.Wait(ctx)
-		}
-		if err != nil {
-			return nil, 0, err
+		if f.On(l.consumer) && (!packed || l.consumers.Load() == 1) || l.stream.has(f) || packed && l.unpacker.decodes.has(f) {
+			after = append(after, f)
+		} else if err := f.Wait(ctx); err != nil {
+			return 0, nil, err
 		}
 	}
-	return stream, dst, nil
+	return dst, after, nil
 }
 
 func (l *Lane) bind(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, vram.Fences, error) {

@@ -3,24 +3,32 @@ package pipeline
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"sort"
 	"sync"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/ramcache"
 	"github.com/tierstore/tierstore/vram"
 )
 
 // Move copies from src to the targets, which are in order and all on the host
-// or all on the device. It returns once every byte has been read and its copy
+// or all on the device. A [Packed] source has one, its base on the device. It returns once every byte has been read and its copy
 // is queued. Even with an error, the fence, if not nil, ends what was queued.
 func (p *Pipeline) Move(ctx context.Context, turn *Turn, src Source, targets ...Target) (*vram.Fence, error) {
 	m := &move{Pipeline: p, turn: turn, src: src, targets: targets}
-	if len(targets) == 0 || targets[0].Host != nil || p.ram == nil {
-		return nil, m.read(ctx, 0, src.Len(), m.readInPlace)
+	packed, isPacked := src.(Packed)
+	switch {
+	case len(targets) == 0 || targets[0].Host != nil || p.ram == nil && !isPacked:
+		return nil, m.read(ctx, cut(src.Len(), maxRead), m.readInPlace)
+	case p.ram == nil:
+		return nil, m.read(ctx, packed.Parcels, func(parcel pack.Parcel) error {
+			return p.unpackOnHost(ctx, targets[0].Device, src, parcel)
+		})
 	}
-	err := m.stageAll(ctx)
+	err := m.stageAll(ctx, packed.Parcels)
 	return m.last, err
 }
 
@@ -49,20 +57,20 @@ type move struct {
 	last *vram.Fence
 }
 
-// read runs do on pieces of [from, to), in parallel and in turn with all other reads.
-func (m *move) read(ctx context.Context, from, to int64, do func(from, to int64) error) error {
-	pieces, ctx := errgroup.WithContext(ctx)
-	for off := from; off < to; off += maxRead {
+// read runs do on each piece, in parallel and in turn with all other reads.
+func (m *move) read(ctx context.Context, pieces []pack.Parcel, do func(pack.Parcel) error) error {
+	reads, ctx := errgroup.WithContext(ctx)
+	for _, piece := range pieces {
 		ticket, err := m.reading.enter(ctx, m.turn, 1)
 		if err != nil {
-			return cmp.Or(pieces.Wait(), err)
+			return cmp.Or(reads.Wait(), err)
 		}
-		pieces.Go(func() error {
+		reads.Go(func() error {
 			defer ticket.leave()
-			return do(off, min(off+maxRead, to))
+			return do(piece)
 		})
 	}
-	return pieces.Wait()
+	return reads.Wait()
 }
 
 // within returns the parts of the targets that lie in [from, to).
@@ -82,8 +90,8 @@ func (m *move) within(from, to int64) (parts []Target) {
 	return parts
 }
 
-func (m *move) readInPlace(from, to int64) error {
-	for _, t := range m.within(from, to) {
+func (m *move) readInPlace(piece pack.Parcel) error {
+	for _, t := range m.within(piece.Off, piece.Off+piece.Len) {
 		if t.Host == nil {
 			t.Host = t.Device.Host(t.Len)
 		}
@@ -94,42 +102,55 @@ func (m *move) readInPlace(from, to int64) error {
 	return nil
 }
 
-func (m *move) stageAll(ctx context.Context) error {
+// stageAll takes the source through the ring, a parcel to a chunk if it has any.
+func (m *move) stageAll(ctx context.Context, parcels []pack.Parcel) error {
 	m.moving.RLock()
 	defer m.moving.RUnlock()
-	size := m.chunkSize(m.src.Len())
+	size, pieces := m.chunkSize(m.src.Len()), parcels
+	if parcels == nil {
+		pieces = cut(m.src.Len(), size)
+	} else if m.MaxParcel() == 0 {
+		return fmt.Errorf("%w: the RAM budget has shrunk", ErrCannotUnpack)
+	}
 	chunks, ctx := errgroup.WithContext(ctx)
-	for off := int64(0); off < m.src.Len(); off += size {
+	for _, piece := range pieces {
 		c, err := m.takeChunk(ctx, m.turn, size)
 		if err != nil {
 			return cmp.Or(chunks.Wait(), err)
 		}
 		chunks.Go(func() error {
 			defer m.giveBack(c)
-			return m.stage(ctx, c, off, min(off+size, m.src.Len()))
+			return m.stage(ctx, c, piece)
 		})
 	}
 	return chunks.Wait()
 }
 
-// stage takes [start, end) through one chunk.
-func (m *move) stage(ctx context.Context, c *chunk, start, end int64) error {
+func (m *move) stage(ctx context.Context, c *chunk, piece pack.Parcel) error {
 	mem, err := m.memory(c)
 	if err != nil {
 		return err
 	}
-	err = m.read(ctx, start, end, func(from, to int64) error { return m.src.Read(mem[from-start:to-start], from) })
+	err = m.read(ctx, cut(piece.Len, maxRead), func(part pack.Parcel) error {
+		return m.src.Read(mem[part.Off:][:part.Len], piece.Off+part.Off)
+	})
 	if err != nil {
+		return err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if piece.Pieces > 0 {
+		var decoded *vram.Fence
+		c.busyUntil, decoded, err = m.unpack(m.targets[0].Device, mem[:piece.Len], piece.Pieces, nil)
+		m.last = cmp.Or(decoded, m.last)
 		return err
 	}
 	stream, err := m.staged.get(m.Pipeline)
 	if err != nil {
 		return err
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	for _, t := range m.within(start, end) {
-		copied, err := stream.Upload(t.Device, mem[t.Off-start:][:t.Len])
+	for _, t := range m.within(piece.Off, piece.Off+piece.Len) {
+		copied, err := stream.Upload(t.Device, mem[t.Off-piece.Off:][:t.Len])
 		if err != nil {
 			return err
 		}

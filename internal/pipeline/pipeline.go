@@ -5,6 +5,7 @@
 package pipeline
 
 import (
+	"errors"
 	"math/bits"
 	"sync"
 	"sync/atomic"
@@ -63,12 +64,14 @@ type Pipeline struct {
 	ram      *ramcache.Cache // nil if the device's memory is the host's
 	counters *stats.Counters
 
-	moving   sync.RWMutex // read-locked by whatever has chosen a chunk size
-	turns    atomic.Uint64
-	reading  gate
-	ring     gate       // in bytes
-	staged   lazyStream // never waits for another stream, so the ring always drains
-	inFlight sync.WaitGroup
+	moving    sync.RWMutex // read-locked by whatever has chosen a chunk size
+	turns     atomic.Uint64
+	reading   gate
+	ring      gate         // in bytes
+	staged    lazyStream   // never waits for another stream, so the ring always drains
+	unpacker  *unpacker    // nil unless enabled
+	consumers atomic.Int64 // lanes with a stream
+	inFlight  sync.WaitGroup
 }
 
 // New returns a pipeline that takes its staging memory from ram.
@@ -99,6 +102,9 @@ func (p *Pipeline) Paused(do func()) {
 // Close waits for the copies in flight.
 func (p *Pipeline) Close() error {
 	p.inFlight.Wait()
+	if p.unpacker != nil {
+		return errors.Join(p.staged.close(), p.unpacker.close())
+	}
 	return p.staged.close()
 }
 
@@ -115,6 +121,12 @@ func (l *lazyStream) get(p *Pipeline) (_ *vram.Stream, err error) {
 		l.stream, err = vram.NewStream(p.dev, p.counters)
 	}
 	return l.stream, err
+}
+
+func (l *lazyStream) has(f *vram.Fence) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return f.On(l.stream)
 }
 
 func (l *lazyStream) close() error {

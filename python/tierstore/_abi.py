@@ -77,6 +77,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "pin": (_HANDLE, *_GROUPS, _WAIT),
     "unpin": (_HANDLE, *_GROUPS),
     "sleep": (_HANDLE, _TEXT, _WAIT),
+    "pack": (_HANDLE, _WAIT),
     "wake": (_HANDLE, _WAIT),
     "set_priority": (_HANDLE, c_int32),
     "consumer_open": (_HANDLE, c_size_t, _NEW_HANDLE),

@@ -18,20 +18,25 @@ from ._store import Store
 _BATCH_BYTES = 256 << 20
 
 
-def load_file(filename: Path, device: str | int | torch.device = "cpu") -> dict[str, torch.Tensor]:
-    """Load the tensors of one file, as `safetensors.torch.load_file` does."""
-    return dict(_load(filename, _resolve(device), _BATCH_BYTES, alone=True, ahead=None))
+def load_file(
+    filename: Path, device: str | int | torch.device = "cpu", *, pack: bool = False
+) -> dict[str, torch.Tensor]:
+    """Load the tensors of one file, as `safetensors.torch.load_file` does.
+
+    With `pack`, a GPU is sent what `tierctl pack` has left in the cache folder.
+    """
+    return dict(_load(filename, _resolve(device), _BATCH_BYTES, alone=True, ahead=None, pack=pack))
 
 
 def iter_tensors(
-    path: Path, device: str | int | torch.device = "cpu", *, batch_bytes: int = _BATCH_BYTES
+    path: Path, device: str | int | torch.device = "cpu", *, batch_bytes: int = _BATCH_BYTES, pack: bool = False
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the name and tensor of each weight in a checkpoint, in the order of its files.
 
     The tensors are the caller's to keep. While it works through one batch, the next is being read. A batch has at most
     batch_bytes, or is one tensor.
     """
-    return _load(path, _resolve(device), batch_bytes, alone=False, ahead=1)
+    return _load(path, _resolve(device), batch_bytes, alone=False, ahead=1, pack=pack)
 
 
 def _resolve(device: str | int | torch.device) -> torch.device:
@@ -42,11 +47,13 @@ def _resolve(device: str | int | torch.device) -> torch.device:
 
 
 def _load(
-    path: Path, device: torch.device, batch_bytes: int, *, alone: bool, ahead: int | None
+    path: Path, device: torch.device, batch_bytes: int, *, alone: bool, ahead: int | None, pack: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each batch is allocated while those before it are being filled: on a GPU, allocating is slow."""
     on_gpu = device.type == "cuda"
-    with Store(device if on_gpu else "cpu", vram=1) as store:  # copies take no VRAM of the store's
+    pack = pack and on_gpu
+    # Copies take no VRAM of the store's, but for the share of its budget that decoding gets.
+    with Store(device if on_gpu else "cpu", vram=2 << 30 if pack else 1, pack=pack) as store:
         model = store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
         batches: deque[_Batch] = deque()
 

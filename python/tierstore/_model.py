@@ -70,6 +70,10 @@ class Model:
         """Bring back as much as fits, dense groups at their old addresses."""
         call(library().tierstore_wake, self._handle)
 
+    def pack(self) -> None:
+        """Pack now what a store with pack=True would pack in the background."""
+        call(library().tierstore_pack, self._handle)
+
     def set_priority(self, priority: int) -> None:
         """Weights of lower priority are evicted first."""
         check(library().tierstore_set_priority(self._handle, integer("priority", priority, 32)))

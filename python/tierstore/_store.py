@@ -43,6 +43,7 @@ class Store:
 
     The device is "auto", "cuda", "cuda:N", "cpu" (or "none") or "sim". Sizes are bytes, or text such as "8GiB" or
     "50%". Memory is taken only as weights are acquired. `trace` names a file to record for `tierctl simulate`.
+    With `pack`, BF16 weights move in a lossless form of two thirds their size, kept in the cache folder.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Store:
         cache_size: Size | None = None,
         trace: Path | None = None,
         *,
+        pack: bool = False,
         reads: Literal["nomap", "auto", "buffered"] = "nomap",
     ) -> None:
         options = {
@@ -64,6 +66,7 @@ class Store:
             "cache_dir": _absolute(cache_dir or os.environ.get("TIERSTORE_CACHE_DIR") or None),
             "cache_size": cache_size,
             "trace": _absolute(trace),
+            "pack": bool(pack),
             "reads": reads,
         }
         self._handle = Handle()

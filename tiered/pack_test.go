@@ -1,0 +1,182 @@
+package tiered_test
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/tierstore/tierstore/internal/checkpoint/synth"
+	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/tiered"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// gaussian has BF16 layers of about the given size, with fused experts and some tensors that do not pack.
+func gaussian(t *testing.T, layers int, size int64) *fixture {
+	t.Helper()
+	bf16 := func(name string, shape ...int64) synth.Tensor {
+		return synth.Tensor{Name: name, DType: "BF16", Shape: shape}
+	}
+	f := &fixture{path: filepath.Join(t.TempDir(), "m.safetensors"), data: map[string][]byte{}}
+	for i := range layers {
+		f.tensors = append(f.tensors, bf16(layer(i)+".attn.weight", size/4+13), u8(layer(i)+".mask", 1001),
+			bf16(layer(i)+".norm.weight", 100), bf16(layer(i)+".mlp.weight", size/4/250, 250))
+	}
+	f.tensors = append(f.tensors, bf16(layer(0)+".mlp.experts.up_proj", 4, size/8/101, 101))
+	random := rand.New(rand.NewPCG(1, 2))
+	for _, tensor := range f.tensors {
+		n := int64(1)
+		for _, dim := range tensor.Shape {
+			n *= dim
+		}
+		data := make([]byte, n)
+		if tensor.DType == "BF16" {
+			for data = data[:0]; n > 0; n-- {
+				data = binary.LittleEndian.AppendUint16(data, uint16(math.Float32bits(float32(random.NormFloat64()/50))>>16))
+			}
+		}
+		f.data[tensor.Name], f.bytes = data, f.bytes+int64(len(data))
+	}
+	noError(t, synth.Write(f.path, f.tensors, func(i int, off int64, dst []byte) { copy(dst, f.data[f.tensors[i].Name][off:]) }))
+	return f
+}
+
+// checkAll is pass for a model with fused experts.
+func (r *rig) checkAll() {
+	r.t.Helper()
+	seen := map[string]int64{}
+	for _, g := range r.model.Info().Groups {
+		l := r.acquire(g.Name)
+		for tensor := range l.Tensors() {
+			noError(r.t, verifyTensor(r.t.Context(), l, tensor, r.data[tensor.Name][seen[tensor.Name]:][:tensor.Bytes]))
+			seen[tensor.Name] += tensor.Bytes
+		}
+		noError(r.t, l.Release())
+	}
+}
+
+func layerFor(dev vram.Device) int64 { return max(4*dev.Info().Granule, 2<<20) }
+
+func TestPackedBlocksArriveExactAndSmaller(t *testing.T) {
+	onDevices(t, func(t *testing.T, dev vram.Device) {
+		f, cache := gaussian(t, 6, layerFor(dev)), t.TempDir()
+		for name, ram := range map[string]int64{"from RAM": 2 * f.bytes, "from disk": max(f.bytes/3, 4<<20)} {
+			t.Run(name, func(t *testing.T) {
+				opts := tiered.Options{Backend: dev, VRAM: f.bytes / 2, RAM: ram, Pack: true, CacheDir: cache}
+				if dev.Info().Host {
+					opts.RAM = f.bytes / 2
+				}
+				r := newRig(t, f, opts)
+				noError(t, r.model.Pack(t.Context(), nil))
+				if uploaded, read := r.moved(); max(uploaded, read) > f.bytes*8/10 {
+					t.Errorf("the first pass uploaded %d and read %d of %d bytes", uploaded, read, f.bytes)
+				}
+				for range 3 {
+					r.checkAll()
+				}
+				s := r.store.Stats()
+				if s.FallbackDispatches > 0 || !dev.Info().Host && (s.KernelLaunches == 0 || s.TimedDispatches == 0) {
+					t.Errorf("want launches and no fallback: %v", s)
+				}
+			})
+		}
+	}, "none")
+}
+
+func TestCopyUsesPackedBytes(t *testing.T) {
+	onDevices(t, func(t *testing.T, dev vram.Device) {
+		f := gaussian(t, 2, layerFor(dev))
+		r := newRig(t, f, tiered.Options{Backend: dev, VRAM: 1 << 30, Pack: true, CacheDir: t.TempDir()})
+		noError(t, r.model.Pack(t.Context(), nil))
+		var targets []tiered.Target
+		buffers := map[string]*buffer{}
+		for name, data := range f.data {
+			buffers[name] = newBuffer(t, dev, int64(len(data)))
+			targets = append(targets, tiered.Target{Part: tiered.Part{Tensor: name}, Device: buffers[name].ptr, Size: int64(len(data))})
+		}
+		noError(t, r.consumer.Copy(t.Context(), r.model, targets...))
+		for name, data := range f.data {
+			noError(t, buffers[name].expect(r.stream, data))
+		}
+		if uploaded := int64(r.store.Stats().BytesUploaded); uploaded > f.bytes*8/10 {
+			t.Errorf("uploaded %d of %d bytes", uploaded, f.bytes)
+		}
+	})
+}
+
+// untilPacked makes passes until they upload no more than most.
+func (r *rig) untilPacked(most int64) {
+	r.t.Helper()
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(20 * time.Millisecond) {
+		r.checkAll()
+		if uploaded, _ := r.moved(); uploaded <= most {
+			return
+		} else if time.Now().After(deadline) {
+			r.t.Fatalf("a pass still uploads %d bytes, want %d", uploaded, most)
+		}
+	}
+}
+
+func TestPackingInTheBackgroundAndAfterDamage(t *testing.T) {
+	f, cache := gaussian(t, 6, 2<<20), t.TempDir()
+	r := newRig(t, f, tiered.Options{Device: "sim", VRAM: 4 << 20, RAM: 64 << 20, Pack: true, CacheDir: cache})
+	r.untilPacked(f.bytes * 3 / 4)
+
+	listing, err := nvme.NewCache(nvme.CacheOptions{Dir: cache}, stats.New(nil)).List(t.Context())
+	noError(t, err)
+	entry, err := os.OpenFile(listing.Entries[0].Path, os.O_WRONLY, 0)
+	noError(t, err)
+	_, err = entry.WriteAt([]byte("damage"), listing.Entries[0].Bytes/2)
+	noError(t, errors.Join(err, entry.Close()))
+	noError(t, r.model.Sleep(t.Context(), stats.NVMe))
+	r.checkAll()
+	if r.store.Stats().FallbackDispatches == 0 {
+		t.Error("the fall back to the raw file was not counted")
+	}
+	r.untilPacked(f.bytes * 3 / 4)
+}
+
+func TestTheLeastBudgetCountsDecodeScratch(t *testing.T) {
+	f := gaussian(t, 2, 12<<20)
+	open := func(budget int64) *rig {
+		return newRig(t, f, tiered.Options{Device: "sim", VRAM: budget, Pack: true, CacheDir: t.TempDir()})
+	}
+	least := open(1 << 20).model.LeastBudget()
+	open(least).checkAll()
+	tight := open(least - 64<<10)
+	var err error
+	for _, g := range tight.model.Info().Groups {
+		l, refusal := tight.consumer.Acquire(t.Context(), tight.model, g.Name)
+		if err = errors.Join(err, refusal); refusal == nil {
+			noError(t, l.Release())
+		}
+	}
+	wantError(t, err, tiered.ErrTooLarge, fmt.Sprint(least))
+}
+
+func TestADecodeWaitsForASlowKernel(t *testing.T) {
+	onDevices(t, func(t *testing.T, dev vram.Device) {
+		size := layerFor(dev)
+		f := gaussian(t, 3, size)
+		r := newRig(t, f, tiered.Options{Backend: dev, VRAM: 2 * size, RAM: 16 * size, Pack: true, CacheDir: t.TempDir()})
+		noError(t, r.model.Pack(t.Context(), nil))
+		r.checkAll()
+		r.checkAll()
+		name := layer(0) + ".mlp.weight"
+		l, seen := r.acquire(layer(0)), newBuffer(t, dev, size)
+		w, err := l.Tensor(name)
+		noError(t, err)
+		noError(t, dev.Compute(r.stream, 200*time.Millisecond, seen.ptr, w.Ptr, w.Bytes))
+		noError(t, l.Release())
+		noError(t, r.acquire(layer(1)).Release())
+		r.use(layer(2))
+		noError(t, seen.expect(r.stream, f.data[name]))
+	})
+}
