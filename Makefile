@@ -11,7 +11,7 @@ LINTER := build/tools/$(LINT_VERSION)/golangci-lint
 lint-go: $(LINTER)
 endif
 
-.PHONY: build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
+.PHONY: nvrtc build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
 # `make build VERSION=v1.2.3` overrides the version that Go takes from Git.
@@ -37,7 +37,11 @@ $(VENV)/.tierstore-requirements: python/tests/requirements.txt
 
 test: test-go test-c test-python
 
-test-go:
+# The tests compile the real kernels, and check the embedded PTX against this NVRTC.
+nvrtc:
+	internal/nvrtc/fetch.sh
+
+test-go: nvrtc
 	go test -race ./...
 
 test-c: build/c/api_test build/c/example

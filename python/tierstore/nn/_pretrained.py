@@ -25,6 +25,7 @@ def from_pretrained(
     vram: int | str | None = None,
     ram: int | str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    pack: bool = False,
     store: Store | None = None,
     dtype: str | torch.dtype | None = None,
     model_class: type | None = None,
@@ -32,8 +33,8 @@ def from_pretrained(
 ) -> Any:
     """Return a transformers model whose weights are leased from a store around their use.
 
-    `path` is a folder or a hub id. Without `store`, one is opened from `device`, `vram`, `ram`
-    and `cache_dir`, and closed with the model. `model_class` is a model's class or an auto
+    `path` is a folder or a hub id. Without `store`, one is opened from `device`, `vram`, `ram`,
+    `cache_dir` and `pack`, and closed with the model. `model_class` is a model's class or an auto
     class; the default is the class that saved the checkpoint. Other options go to transformers.
     The model's `tierstore` attribute is a `Handle`.
     """
@@ -47,7 +48,7 @@ def from_pretrained(
 
     owned = store is None
     with (
-        opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir) as store,
+        opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None) as store,
         torch.inference_mode(False),
     ):
         loading = _Loading(store, weights)
