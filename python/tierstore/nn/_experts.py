@@ -43,7 +43,8 @@ def stacks(module: Any) -> list[str]:
 def warn_of_whole_layers(root: nn.Module) -> None:
     for path, module in root.named_modules():
         named_so = path.rpartition(".")[2] == "experts" or type(module).__name__.endswith("Experts")
-        if named_so and not stacks(module) and any(True for _ in module.parameters()):
+        chosen = named_so and "shared" not in path  # every token uses a shared expert
+        if chosen and not stacks(module) and any(True for _ in module.parameters()):
             warnings.warn(
                 f"{path or type(module).__name__} does not use transformers' ExpertsInterface, so "
                 "this mixture streams whole layers, whichever experts the router chooses",
