@@ -19,8 +19,8 @@ type Mode int
 const (
 	// Auto copies from a mapping what is cached, and reads the rest directly.
 	Auto Mode = iota
-	// NoMap is Auto with pread in place of the mapping. It is for a process
-	// whose SIGBUS handler may not be Go's.
+	// NoMap is Auto with pread in place of the mapping. Auto does the same
+	// while the process's SIGBUS handler is not Go's.
 	NoMap
 	// Buffered uses pread alone.
 	Buffered

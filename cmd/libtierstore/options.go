@@ -22,9 +22,7 @@ type storeOptions struct {
 	Trace     string `json:"trace"`
 }
 
-// readModes defaults to no mapping: a fault in one is survivable only while Go's
-// SIGBUS handler is in place, and the host program may install its own.
-var readModes = map[string]nvme.Mode{"": nvme.NoMap, "nomap": nvme.NoMap, "auto": nvme.Auto, "buffered": nvme.Buffered}
+var readModes = map[string]nvme.Mode{"": nvme.Auto, "nomap": nvme.NoMap, "auto": nvme.Auto, "buffered": nvme.Buffered}
 
 // tiered leaves out the trace, and a VRAM budget that is a share of the device.
 func (o *storeOptions) tiered() (tiered.Options, error) {

@@ -142,3 +142,22 @@ def test_faulthandler_still_reports(run_python, steps):
         ctypes.string_at(0)
     """
     assert "Fatal Python error: Segmentation fault" in run_python(script, status=-signal.SIGSEGV).stderr
+
+
+def test_files_are_mapped_only_while_a_fault_is_survivable(run_python, layers_file):
+    script = """
+        import faulthandler, sys, tierstore
+
+        def mapped_bytes():
+            with tierstore.Store("cpu") as store, store.load(sys.argv[1]) as model:
+                model.wake()
+                return store.stats()["nvme_mapped_bytes"]
+
+        open(sys.argv[1], "rb").read()
+        print(mapped_bytes())
+        faulthandler.enable()
+        print(mapped_bytes())
+    """
+    before, after = map(int, run_python(script, layers_file).stdout.split())
+    assert before > 0
+    assert after == 0

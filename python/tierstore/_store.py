@@ -56,7 +56,7 @@ class Store:
         trace: Path | None = None,
         *,
         pack: bool = False,
-        reads: Literal["nomap", "auto", "buffered"] = "nomap",
+        reads: Literal["nomap", "auto", "buffered"] = "auto",
     ) -> None:
         options = {
             "device": _device_name(device),
