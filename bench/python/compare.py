@@ -34,6 +34,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(1, "the comparison needs an NVIDIA GPU, and PyTorch sees none\n")
 
+    # cuDNN's attention builds a plan for each new length, at the cost of whichever contender gets there first.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     results = []
     for part in args.only:
         results += [comparison.summary() for comparison in PARTS[part](args.folder, args.rounds)]

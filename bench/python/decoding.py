@@ -1,4 +1,4 @@
-"""Greedy decoding at batch 1: resident, with half the model in VRAM, and of a mixture."""
+"""Decoding at batch 1: resident, with half the model in VRAM, and of a mixture."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ PROMPT = [[1, 15, 230, 4000, 17, 902, 66, 3100]]
 
 
 class Decoder:
-    """Goes on from one prompt, a few tokens at a time."""
+    """Goes on from one prompt, a few tokens at a time.
+
+    It is fed random tokens. Left to its own, a random model repeats one, and a mixture then keeps to the same experts.
+    """
 
     def __init__(self, model: Any, tokens: int, warm_up: int) -> None:
         self.model, self.tokens = model, tokens
         self.logits: list[torch.Tensor] = []
         self._input, self._cache = torch.tensor(PROMPT, device="cuda"), None
+        self._random = torch.Generator("cuda").manual_seed(0)
         self._steps(1 + warm_up)
 
     @torch.inference_mode()
@@ -29,8 +33,9 @@ class Decoder:
         for _ in range(count):
             out = self.model(self._input, past_key_values=self._cache, use_cache=True)
             self.logits.append(out.logits[0, -1])
-            self._input, self._cache = out.logits[:, -1:].argmax(-1), out.past_key_values
-            self._input.item()  # as a server would, to send it
+            self._input = torch.randint(out.logits.shape[-1], (1, 1), generator=self._random, device="cuda")
+            self._cache = out.past_key_values
+            out.logits[0, -1].argmax().item()  # as a server would, to send it
 
     def speed(self) -> float:
         """Return tokens a second."""
