@@ -32,7 +32,7 @@ type millionths struct{ count }
 func (m millionths) subtract(earlier cell) { m.count.subtract(earlier.(millionths).count) }
 func (m millionths) sample() sample        { return rising(float64(*m.field) / million) }
 
-// sum is the cell of a count that is added up from other fields.
+// sum is the cell of a count that is added up elsewhere: from other fields, or by the device.
 type sum struct{ field *uint64 }
 
 func (sum) read()                   {}

@@ -47,6 +47,7 @@ type Counters struct {
 
 	log     *slog.Logger
 	device  atomic.Pointer[string]
+	health  atomic.Pointer[func() HealthReport]
 	created time.Time
 
 	mu     sync.Mutex
@@ -59,6 +60,7 @@ type Counters struct {
 func New(log *slog.Logger) *Counters {
 	c := &Counters{log: orDiscard(log), created: time.Now(), models: map[string]*Model{}}
 	c.SetDevice("none")
+	c.WatchHealth(func() HealthReport { return HealthReport{Health: Healthy} })
 	c.VRAM.name, c.RAM.name, c.KernelCache.name = VRAM.String(), RAM.String(), "kernel cache"
 	c.UploadTime.unmeasured = &c.UploadsUnmeasured
 	for _, f := range table(c, new(Snapshot)) {
@@ -90,28 +92,31 @@ func (c *Counters) SetDevice(name string) {
 
 // Snapshot returns the figures since the last Reset, or else since New.
 func (c *Counters) Snapshot() Snapshot {
+	health := c.askHealth()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.lifetime().Sub(c.base)
+	return c.lifetime(health).Sub(c.base)
 }
 
 // Reset starts a new window for snapshots: their counts and times start again
 // from zero, and peaks from what is in use. Prometheus counters go on rising.
 func (c *Counters) Reset() {
+	health := c.askHealth()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.VRAM.resetPeak()
 	c.RAM.resetPeak()
 	c.dispatches.deviceMax.Set(0)
-	c.base = c.lifetime()
+	c.base = c.lifetime(health)
 }
 
 // lifetime returns the figures since New.
-func (c *Counters) lifetime() Snapshot {
+func (c *Counters) lifetime(health HealthReport) Snapshot {
 	s := Snapshot{Device: *c.device.Load(), Elapsed: time.Since(c.created)}
 	for _, f := range table(c, &s) {
 		f.read()
 	}
+	s.setHealth(health)
 	s.NVMeBytes = total(s.NVMeMappedBytes, s.NVMeDirectBytes, s.NVMeBufferedBytes)
 	return s
 }

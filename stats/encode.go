@@ -21,13 +21,21 @@ func (s Snapshot) attrs() []slog.Attr {
 
 // LogValue returns every figure as a group, under its name in JSON.
 func (s Snapshot) LogValue() slog.Value {
-	return slog.GroupValue(append([]slog.Attr{slog.String("device", s.Device)}, s.attrs()...)...)
+	words := []slog.Attr{
+		slog.String("device", s.Device),
+		slog.String("device_health", string(s.Health)),
+		slog.String("device_health_cause", s.HealthCause),
+	}
+	return slog.GroupValue(append(words, s.attrs()...)...)
 }
 
-// String returns the device and the figures that are not zero, on one line.
+// String returns the device, its health if that is bad, and the figures that are not zero, on one line.
 func (s Snapshot) String() string {
 	var line strings.Builder
 	line.WriteString("device=" + printable(s.Device))
+	if s.Health == Degraded || s.Health == Lost {
+		fmt.Fprintf(&line, " device_health=%s device_health_cause=%q", s.Health, s.HealthCause)
+	}
 	for _, a := range s.attrs() {
 		text := a.Value.String()
 		if text == "0" {

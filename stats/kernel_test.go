@@ -40,7 +40,7 @@ func TestDispatch(t *testing.T) {
 	c.Dispatch(100, 10, 1, -1, true)
 	got := c.Snapshot()
 	equal(t, "snapshot", got, Snapshot{
-		Device: "none", Elapsed: got.Elapsed, TimedDispatches: 4, DispatchWallTime: 400, DispatchEnqueueTime: 40,
+		Device: "none", Health: Healthy, Elapsed: got.Elapsed, TimedDispatches: 4, DispatchWallTime: 400, DispatchEnqueueTime: 40,
 		DispatchWaitTime: 4, DispatchDeviceTime: 100, DispatchDeviceTimeMax: 70, DispatchDeviceTimeMissing: 2,
 	})
 	equal(t, "mean", got.MeanDispatchDeviceTime(), 50)

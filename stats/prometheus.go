@@ -16,6 +16,8 @@ func (c *Counters) Collector() prometheus.Collector {
 		plain:    map[metric]*prometheus.Desc{},
 		stalls: metric{"stall_seconds", "How long consumers waited, on the host or on their stream."}.
 			describe("tier"),
+		health: metric{"device_health", "1 for the state that the device is in, and 0 for the others."}.
+			describe("state"),
 		modelHits: metric{"model_hits_total", "A model's groups acquired, by the slowest tier they waited for."}.
 			describe("model", "tier"),
 		modelResident: metric{"model_resident_bytes", "A model's bytes in the top tier."}.
@@ -30,15 +32,16 @@ func (c *Counters) Collector() prometheus.Collector {
 }
 
 type collector struct {
-	counters                         *Counters
-	plain                            map[metric]*prometheus.Desc // those of the table
-	stalls, modelHits, modelResident *prometheus.Desc
+	counters                                 *Counters
+	plain                                    map[metric]*prometheus.Desc // those of the table
+	health, stalls, modelHits, modelResident *prometheus.Desc
 }
 
 func (col *collector) Describe(ch chan<- *prometheus.Desc) {
 	for _, desc := range col.plain {
 		ch <- desc
 	}
+	ch <- col.health
 	ch <- col.stalls
 	ch <- col.modelHits
 	ch <- col.modelResident
@@ -48,7 +51,7 @@ func (col *collector) Describe(ch chan<- *prometheus.Desc) {
 // outside, the names of the device and the models, have been made printable.
 func (col *collector) Collect(ch chan<- prometheus.Metric) {
 	c := col.counters
-	s := c.lifetime()
+	s := c.lifetime(c.askHealth())
 	send := func(desc *prometheus.Desc, v sample, labels ...string) {
 		ch <- prometheus.MustNewConstMetric(desc, v.kind, v.value, append([]string{s.Device}, labels...)...)
 	}
@@ -57,6 +60,13 @@ func (col *collector) Collect(ch chan<- prometheus.Metric) {
 		if desc, ok := col.plain[f.series.metric]; ok {
 			send(desc, f.sample(), f.series.values...)
 		}
+	}
+	for _, state := range []Health{Healthy, Degraded, Lost} {
+		var in float64
+		if state == s.Health {
+			in = 1
+		}
+		send(col.health, varying(in), string(state))
 	}
 	for t := range numTiers {
 		count, upTo := c.stalls[t].cumulative()

@@ -9,6 +9,9 @@ type Snapshot struct {
 	Device  string        `json:"device"`
 	Elapsed time.Duration `json:"-"` // the window's length; elapsed_secs in JSON
 
+	Health      Health `json:"device_health"`
+	HealthCause string `json:"device_health_cause"` // the first; empty while healthy
+
 	VRAMHits     uint64 `json:"vram_hits"`
 	RAMHits      uint64 `json:"ram_hits"`
 	NVMeHits     uint64 `json:"nvme_hits"`
@@ -66,6 +69,10 @@ type Snapshot struct {
 	FallbackDispatches      uint64 `json:"fallback_dispatches"`
 	CounterOverflows        uint64 `json:"counter_overflows"` // additions that a counter had no room for
 
+	FailedCalls     uint64 `json:"device_failed_calls"`
+	EnterFailures   uint64 `json:"device_enter_failures"`
+	RestoreFailures uint64 `json:"device_restore_failures"`
+
 	KernelLaunches       uint64 `json:"kernel_launches"`
 	KernelParameterBytes uint64 `json:"kernel_parameter_bytes"`
 	ElementsLaunched     uint64 `json:"elements_launched"`
@@ -94,7 +101,7 @@ type Snapshot struct {
 }
 
 // Sub returns what happened between earlier and s, two snapshots with no Reset
-// between them. Gauges and peaks are those of s, and no count goes under zero.
+// between them. Gauges, peaks and health are those of s, and no count goes under zero.
 func (s Snapshot) Sub(earlier Snapshot) Snapshot {
 	before := earlier.figures()
 	for i, f := range s.figures() {

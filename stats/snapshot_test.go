@@ -3,6 +3,7 @@ package stats
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"flag"
 	"log/slog"
 	"maps"
@@ -37,6 +38,9 @@ func worked(t *testing.T) *Counters {
 	t.Helper()
 	c := New(nil)
 	c.SetDevice("sim")
+	c.WatchHealth(func() HealthReport {
+		return HealthReport{Health: Degraded, Cause: errors.New("no context"), FailedCalls: 53, EnterFailures: 52, RestoreFailures: 51}
+	})
 	for i, counter := range []*Counter{
 		&c.overflows, &c.UploadsUnmeasured, &c.StallsUnmeasured, &c.DirectFallbacks, &c.PinFailures,
 		&c.FallbackDispatches, &c.LayersLoaded, &c.DownloadOps, &c.UploadOps, &c.NVMeLoads,
@@ -149,10 +153,10 @@ func TestResetAndSub(t *testing.T) {
 			Device: "sim", Elapsed: time.Second, NVMeHits: 1, NVMeBytes: 5, NVMeDirectBytes: 5, RAMStallTime: 7, StallsUnmeasured: 2,
 			VRAMBudget: 1006, VRAMUsed: 1004, VRAMPeak: 1004, VRAMLeased: 1003, VRAMPinned: 1002, VRAMReserved: 1001,
 			RAMBudget: 2006, RAMUsed: 2004, RAMPeak: 2004, RAMLeased: 2003, RAMPinned: 2002, RAMReserved: 2001,
-			KernelCacheEntries: 7, KernelCacheBytes: 3001,
+			Health: Degraded, HealthCause: "no context", KernelCacheEntries: 7, KernelCacheBytes: 3001,
 		}
 		equal(t, "after Reset", c.Snapshot(), want)
-		equal(t, "after Sub", c.lifetime().Sub(before), want)
+		equal(t, "after Sub", c.lifetime(c.askHealth()).Sub(before), want)
 		equal(t, "subtracted backwards", Snapshot{}.Sub(before), Snapshot{})
 	})
 }

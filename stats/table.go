@@ -15,6 +15,7 @@ func table(c *Counters, s *Snapshot) []figure {
 		leased    = metric{"leased_bytes", "Bytes held by leases."}
 		pinned    = metric{"pinned_bytes", "Bytes exempt from eviction."}
 		reserved  = metric{"reserved_bytes", "Used bytes that hold no weights: pools and staging."}
+		switches  = metric{"device_context_failures_total", "Failures to enter the device's context, and to restore the caller's."}
 		peak      = metric{"peak_bytes", "The most bytes used since the last reset."}
 	)
 	return []figure{
@@ -98,6 +99,11 @@ func table(c *Counters, s *Snapshot) []figure {
 			only("fallback_dispatches_total", "Work that took a slower path, such as a copy from unpinned memory.")},
 		{"counter_overflows", count{&c.overflows, &s.CounterOverflows},
 			only("saturations_total", "Additions that a counter had no room for.")},
+
+		{"device_failed_calls", sum{&s.FailedCalls},
+			only("device_failed_calls_total", "Calls to the device that failed, from all its users in the process.")},
+		{"device_enter_failures", sum{&s.EnterFailures}, switches.with("step", "enter")},
+		{"device_restore_failures", sum{&s.RestoreFailures}, switches.with("step", "restore")},
 
 		{"kernel_launches", count{&c.launches.count, &s.KernelLaunches},
 			only("kernel_launches_total", "Kernels launched.")},

@@ -92,7 +92,7 @@ func (c *Consumer) Prefetch(ctx context.Context, m *Model, groups ...string) err
 
 // advance fetches ahead, unless somebody is waiting for room.
 func (c *Consumer) advance() {
-	if s := c.store; len(s.waiters) == 0 && !s.closed && !c.closed {
+	if s := c.store; len(s.waiters) == 0 && s.usable() == nil && !c.closed {
 		c.cursor.Advance()
 	}
 }

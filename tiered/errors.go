@@ -44,6 +44,8 @@ var (
 	ErrCacheVersion = nvme.ErrCacheVersion
 	// ErrNoDevice is returned by Open for a device that is not there.
 	ErrNoDevice = vram.ErrNoDevice
+	// ErrDeviceLost is returned, with the first cause, once the device can do no more work; see [Store.Health].
+	ErrDeviceLost = vram.ErrLost
 	// ErrOutOfMemory is returned when others have taken device memory that the budget counts on.
 	ErrOutOfMemory = vram.ErrOutOfMemory
 )

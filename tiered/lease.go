@@ -154,7 +154,7 @@ func (l *Lease) holds(t Tensor) bool {
 // Release ends the lease. It does not wait: the memory is reused only after the
 // work queued on the consumer's stream so far. A second Release does nothing.
 // It fails, and the lease goes on, only if the stream cannot be marked, as
-// during a graph capture.
+// during a graph capture. On a lost device it succeeds.
 func (l *Lease) Release() error {
 	l.releasing.Lock()
 	defer l.releasing.Unlock()
@@ -177,10 +177,12 @@ func (l *Lease) markEnd() error {
 	c := l.consumer
 	end, err := c.stream.Fence()
 	switch {
+	case errors.Is(err, ErrDeviceLost): // the memory will have no other user
+		return nil
 	case errors.Is(err, vram.ErrCapturing):
 		return err
 	case err != nil: // without a fence, only an idle stream is safe
-		if c.stream.Sync() != nil {
+		if unlessLost(c.stream.Sync()) != nil {
 			return err
 		}
 		return nil

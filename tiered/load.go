@@ -137,6 +137,8 @@ func (l *load) wait(ctx context.Context) error {
 	select {
 	case <-l.queued:
 		return nil
+	case <-l.consumer.store.alive.Done(): // the load may be stuck in a read
+		return l.consumer.store.lost()
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}

@@ -118,8 +118,8 @@ func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Mode
 func (s *Store) enter() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.closed {
-		return errStoreClosed
+	if err := s.usable(); err != nil {
+		return err
 	}
 	s.calls.Add(1)
 	return nil
@@ -249,10 +249,10 @@ func (m *Model) unknownGroup(name string) error {
 
 // usable is called with Store.mu held.
 func (m *Model) usable() error {
-	switch {
-	case m.store.closed:
-		return errStoreClosed
-	case m.unloaded:
+	if err := m.store.usable(); err != nil {
+		return err
+	}
+	if m.unloaded {
 		return m.unloadedError()
 	}
 	return nil

@@ -2,6 +2,7 @@ package tiered
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -64,7 +65,7 @@ func (o *Options) openDevice() (dev vram.Device, closeDevice func() error, err e
 	case o.Backend != nil && o.Device != "":
 		return nil, nil, fmt.Errorf("%w: set Device or Backend, not both", ErrArgument)
 	case o.Backend != nil:
-		return o.Backend, func() error { return nil }, nil
+		return o.Backend, func() error { return nil }, context.Cause(o.Backend.Alive())
 	case o.Device == "sim" && o.VRAM > 0:
 		dev, err = vram.NewSim(vram.SimOptions{Memory: max(o.VRAM, o.VRAM+(4<<30))})
 	default:

@@ -40,7 +40,8 @@ type Store struct {
 	scratch int64         // of the top tier's budget, for decoding
 	packing chan struct{} // held by the model that is being packed in the background
 
-	ctx     context.Context // ends when Close begins
+	alive   context.Context // ends when the device is lost
+	ctx     context.Context // ends then too, or when Close begins
 	cancel  context.CancelCauseFunc
 	calls   sync.WaitGroup // loads, drafts, and acquires that have to wait
 	closing sync.Mutex
@@ -95,7 +96,7 @@ func Open(opts Options) (*Store, error) {
 	s.pipe = pipeline.New(dev, s.ram, c)
 	s.policy = prefetch.New(s.policyBudget(), tiers{s})
 	s.shareRAM()
-	s.ctx, s.cancel = context.WithCancelCause(context.Background())
+	s.watchHealth()
 	if opts.Pack {
 		if err := s.enablePacking(); err != nil {
 			return nil, errors.Join(err, s.Close())
@@ -157,7 +158,7 @@ func (s *Store) Close() error {
 	}
 	err = errors.Join(err, s.pipe.Close(), s.pool.SetAside(-s.scratch))
 	if s.ram != nil {
-		err = errors.Join(err, s.ram.Close())
+		err = errors.Join(err, unlessLost(s.ram.Close()))
 	}
 	s.stopLogging()
 	err = errors.Join(err, s.stopRecording(nil))

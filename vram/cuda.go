@@ -1,6 +1,7 @@
 package vram
 
 import (
+	"context"
 	_ "embed"
 	"errors"
 	"fmt"
@@ -8,6 +9,8 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/cuda"
+	"github.com/tierstore/tierstore/internal/health"
+	"github.com/tierstore/tierstore/stats"
 )
 
 //go:embed compute.ptx
@@ -22,6 +25,10 @@ type gpu struct {
 	info  Info
 	clock eventClock
 
+	probe struct {
+		sync.Mutex
+		closed bool
+	}
 	kernel struct {
 		sync.Mutex
 		module, compute uintptr
@@ -29,12 +36,19 @@ type gpu struct {
 }
 
 func openCUDA(library string, ordinal int) (Device, error) {
-	name := fmt.Sprintf("cuda:%d", ordinal)
 	driver, err := cuda.Load(library)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w: %w; install NVIDIA's driver, or choose the device none or sim", name, ErrNoDevice, err)
+		return nil, fmt.Errorf("cuda:%d: %w: %w; install NVIDIA's driver, or choose the device none or sim", ordinal, ErrNoDevice, err)
 	}
+	return openGPU(driver, ordinal)
+}
+
+func openGPU(driver *cuda.Driver, ordinal int) (Device, error) {
+	name := fmt.Sprintf("cuda:%d", ordinal)
 	ctx, err := driver.Open(ordinal)
+	if errors.Is(err, ErrLost) {
+		return nil, err
+	}
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w: %w", name, ErrNoDevice, err)
 	}
@@ -51,8 +65,8 @@ func openCUDA(library string, ordinal int) (Device, error) {
 
 // explain adds the matching sentinel to a driver error.
 func explain(err error) error {
-	if err == nil {
-		return nil
+	if err == nil || errors.Is(err, ErrLost) {
+		return err
 	}
 	switch failure, _ := errors.AsType[*cuda.Error](err); {
 	case failure != nil && failure.Code == cuda.OutOfMemory:
@@ -65,7 +79,8 @@ func explain(err error) error {
 
 func as[T ~uintptr](v uintptr, err error) (T, error) { return T(v), explain(err) }
 
-func (g *gpu) sealed()                                {}
+func (g *gpu) monitor() *health.Monitor               { return g.ctx.Health }
+func (g *gpu) Alive() context.Context                 { return g.ctx.Health.Alive() }
 func (g *gpu) Info() Info                             { return g.info }
 func (g *gpu) Memory() (free, total int64, err error) { return g.ctx.Memory() }
 func (g *gpu) Reserve(size int64) (Ptr, error)        { return as[Ptr](g.ctx.Reserve(size)) }
@@ -82,6 +97,17 @@ func (g *gpu) NewEvent(timed bool) (Event, error)     { return as[Event](g.ctx.N
 func (g *gpu) DestroyEvent(e Event) error             { return g.ctx.DestroyEvent(uintptr(e)) }
 func (g *gpu) Wait(s StreamID, e Event) error         { return explain(g.ctx.Wait(uintptr(s), uintptr(e))) }
 func (g *gpu) Time(e Event) (time.Duration, error)    { return g.clock.time(uintptr(e)) }
+
+func (g *gpu) Health() stats.HealthReport {
+	// One probe at a time is enough, and a driver that hangs then holds up only one caller.
+	if g.ctx.Health.Lost() == nil && g.probe.TryLock() {
+		if !g.probe.closed {
+			_ = g.ctx.Probe() // the monitor has the outcome
+		}
+		g.probe.Unlock()
+	}
+	return g.ctx.Health.Report()
+}
 
 func (g *gpu) Map(at Ptr, size int64, h Handle) error {
 	return explain(g.ctx.Map(uintptr(at), size, uintptr(h)))
@@ -136,6 +162,9 @@ func (g *gpu) computeKernel() (uintptr, error) {
 }
 
 func (g *gpu) Close() error {
+	g.probe.Lock()
+	defer g.probe.Unlock()
+	g.probe.closed = true
 	err := g.clock.close()
 	if g.kernel.module != 0 {
 		err = errors.Join(err, g.ctx.UnloadModule(g.kernel.module))

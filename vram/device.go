@@ -1,6 +1,7 @@
 package vram
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strconv"
@@ -9,6 +10,8 @@ import (
 	"unsafe"
 
 	"github.com/tierstore/tierstore/internal/cuda"
+	"github.com/tierstore/tierstore/internal/health"
+	"github.com/tierstore/tierstore/stats"
 )
 
 var (
@@ -16,6 +19,8 @@ var (
 	ErrNoDevice = errors.New("device not available")
 	// ErrOutOfMemory is returned when the device has less memory free than the budget allows.
 	ErrOutOfMemory = errors.New("device out of memory")
+	// ErrLost is matched by the errors of a device that can do no more work. They give the first cause.
+	ErrLost = health.ErrLost
 	// ErrCapturing is returned for a stream that is being captured into a CUDA graph.
 	ErrCapturing = errors.New("the stream is capturing a CUDA graph; acquire before the capture and release after it")
 )
@@ -51,10 +56,17 @@ type Info struct {
 
 // Device is what the store needs of a GPU. Its methods are safe from any
 // goroutine. Only this package implements it, and it may gain methods.
+//
+// On a lost device, Unmap, Unreserve and the Destroy methods still succeed.
 type Device interface {
 	Info() Info
 	// Memory returns the free and total bytes, as the driver reports them.
 	Memory() (free, total int64, err error)
+
+	// Health probes the device, without waiting for queued work, and returns what is known of it.
+	Health() stats.HealthReport
+	// Alive returns a context that ends when the device is lost, with an [ErrLost] for its cause.
+	Alive() context.Context
 
 	// Reserve and Unreserve make and free addresses with no memory behind them.
 	Reserve(size int64) (Ptr, error)
@@ -98,7 +110,7 @@ type Device interface {
 
 	Close() error
 
-	sealed()
+	monitor() *health.Monitor
 }
 
 // Open opens a device by name. "cuda:N" is a GPU, "sim" a simulator with

@@ -1,22 +1,28 @@
 package vram
 
 import (
+	"context"
 	"math"
 	"time"
 
+	"github.com/tierstore/tierstore/internal/health"
 	"github.com/tierstore/tierstore/internal/sysinfo"
+	"github.com/tierstore/tierstore/stats"
 )
 
 // host is the device "none". Its memory is RAM and its work is done before the
 // call returns, so its streams and events have nothing to do.
-type host struct{ *hostMemory }
+type host struct {
+	*hostMemory
+	health *health.Monitor
+}
 
 func openHost() (Device, error) {
 	mem, err := newHostMemory()
 	if err != nil {
 		return nil, err
 	}
-	return host{mem}, nil
+	return host{mem, health.NewMonitor("none")}, nil
 }
 
 func (host) Info() Info {
@@ -30,7 +36,10 @@ func (host) Memory() (free, total int64, err error) {
 
 func (h host) Create(size int64) (Handle, error) { return h.createWithin(size, math.MaxInt64) }
 
-func (host) sealed()                                  {}
+func (h host) monitor() *health.Monitor   { return h.health }
+func (h host) Health() stats.HealthReport { return h.health.Report() }
+func (h host) Alive() context.Context     { return h.health.Alive() }
+
 func (host) Pin([]byte) error                         { return nil }
 func (host) Unpin([]byte) error                       { return nil }
 func (host) NewStream() (StreamID, error)             { return 0, nil }

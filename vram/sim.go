@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tierstore/tierstore/internal/health"
 )
 
 // SimOptions shape a simulated device. The zero value works.
@@ -22,7 +24,8 @@ type SimOptions struct {
 	// the default. NVIDIA's GPUs have 2 MiB.
 	Granule int64
 	// Fault, if set, is asked before each call, by the name of the Device
-	// method. An error fails the call, which then has no effect.
+	// method. An error fails the call, which then has no effect. One that
+	// matches [ErrLost] also loses the device, for good.
 	Fault func(call string) error
 }
 
@@ -35,10 +38,12 @@ var poisonGranule = sync.OnceValue(func() []byte { return bytes.Repeat([]byte{po
 // really runs later, and work that touches an unmapped address fails the
 // device for good, as on a GPU.
 type sim struct {
-	opts    SimOptions
-	mem     *hostMemory
-	opened  time.Time
-	running sync.WaitGroup
+	opts     SimOptions
+	mem      *hostMemory
+	opened   time.Time
+	running  sync.WaitGroup
+	health   *health.Monitor
+	touching sync.RWMutex // read-locked by work while it touches memory
 
 	mu       sync.Mutex
 	lastID   uintptr
@@ -49,11 +54,11 @@ type sim struct {
 	reserved map[Ptr]bool
 	pinned   map[*byte]bool
 	linkFree time.Time
-	lost     error
+	crash    error // the first failure of queued work
 }
 
 // NewSim returns a simulated device, for tests and what-ifs. Its Close reports
-// whatever was not freed.
+// whatever was not freed, and queued work that failed.
 func NewSim(opts SimOptions) (Device, error) {
 	opts.Memory, opts.Granule = cmp.Or(opts.Memory, 4<<30), cmp.Or(opts.Granule, hostGranule)
 	if opts.Memory < 0 || !(opts.Link >= 0) || opts.Granule < hostGranule || opts.Granule&(opts.Granule-1) != 0 {
@@ -64,7 +69,7 @@ func NewSim(opts SimOptions) (Device, error) {
 		return nil, err
 	}
 	return &sim{
-		opts: opts, mem: mem, opened: time.Now(),
+		opts: opts, mem: mem, opened: time.Now(), health: health.NewMonitor("sim"),
 		lastID:   uintptr(perThreadStream),
 		streams:  map[StreamID]*simStream{0: {}},
 		events:   map[Event]*simMark{},
@@ -75,24 +80,7 @@ func NewSim(opts SimOptions) (Device, error) {
 	}, nil
 }
 
-// call runs do under the lock, unless the call is to fail.
-func (s *sim) call(name string, do func() error) error {
-	if s.opts.Fault != nil {
-		if err := s.opts.Fault(name); err != nil {
-			return fmt.Errorf("sim: %s: %w", name, err)
-		}
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := do(); err != nil {
-		return fmt.Errorf("sim: %s: %w", name, err)
-	}
-	return nil
-}
-
 var errInvalid = errors.New("invalid value")
-
-func (s *sim) sealed() {}
 
 func (s *sim) Info() Info {
 	return Info{Name: "sim", Model: "simulated device", Granule: s.opts.Granule, GPU: -1}
@@ -119,7 +107,7 @@ func (s *sim) Reserve(size int64) (at Ptr, err error) {
 }
 
 func (s *sim) Unreserve(at Ptr, size int64) error {
-	return s.call("Unreserve", func() error {
+	return s.free("Unreserve", func() error {
 		if !s.reserved[at] {
 			return errInvalid
 		}
@@ -152,7 +140,7 @@ func (s *sim) poison(h Handle) error {
 }
 
 func (s *sim) Destroy(h Handle) error {
-	return s.call("Destroy", func() error {
+	return s.free("Destroy", func() error {
 		if s.mapCount[h] > 0 {
 			// A GPU would keep the memory, unseen by any ledger.
 			return errors.Join(errors.New("the memory is still mapped"), s.poison(h))
@@ -177,7 +165,7 @@ func (s *sim) Map(at Ptr, size int64, h Handle) error {
 }
 
 func (s *sim) Unmap(at Ptr, size int64) error {
-	return s.call("Unmap", func() error {
+	return s.free("Unmap", func() error {
 		h, mapped := s.mappings[at]
 		if !mapped || s.mem.size(h) != size {
 			return errInvalid
@@ -199,7 +187,7 @@ func (s *sim) Pin(mem []byte) error {
 }
 
 func (s *sim) Unpin(mem []byte) error {
-	return s.call("Unpin", func() error {
+	return s.free("Unpin", func() error {
 		if len(mem) == 0 || !s.pinned[&mem[0]] {
 			return errInvalid
 		}
@@ -217,5 +205,5 @@ func (s *sim) Close() error {
 		leaks = fmt.Errorf("sim: not freed: %d bytes, %d address ranges, %d pinned buffers, %d events, %d streams",
 			used, len(s.reserved), len(s.pinned), len(s.events), len(s.streams)-1)
 	}
-	return errors.Join(s.lost, leaks, s.mem.Close())
+	return errors.Join(s.crash, leaks, s.mem.Close())
 }

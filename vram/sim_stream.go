@@ -40,9 +40,6 @@ func (s *sim) push(id StreamID, run func(start time.Time) time.Time) error {
 	if stream == nil {
 		return fmt.Errorf("no stream %#x; use 0 or one from NewStream", uintptr(id))
 	}
-	if s.lost != nil {
-		return s.lost
-	}
 	stream.queue = append(stream.queue, simStep{time.Now(), run})
 	if !stream.running {
 		stream.running = true
@@ -69,7 +66,12 @@ func (s *sim) drain(stream *simStream) {
 
 // work runs at the given time, as late as real work could, and returns when it ended.
 func (s *sim) work(start, due time.Time, do func() error) (end time.Time) {
-	time.Sleep(time.Until(due))
+	s.sleepUntil(due)
+	s.touching.RLock()
+	defer s.touching.RUnlock()
+	if s.health.Lost() != nil {
+		return start
+	}
 	began := time.Now()
 	var err error
 	defer func() {
@@ -78,13 +80,23 @@ func (s *sim) work(start, due time.Time, do func() error) (end time.Time) {
 		}
 		if err != nil {
 			s.mu.Lock()
-			s.lost = cmp.Or(s.lost, fmt.Errorf("sim: queued work failed: %w", err))
+			s.crash = cmp.Or(s.crash, s.health.Lose(fmt.Errorf("queued work failed: %w", err)))
 			s.mu.Unlock()
 		}
 		end = later(due, start.Add(time.Since(began)))
 	}()
 	err = do()
 	return due
+}
+
+// sleepUntil ends early if the device is lost.
+func (s *sim) sleepUntil(due time.Time) {
+	if left := time.Until(due); left > 0 {
+		select {
+		case <-time.After(left):
+		case <-s.Alive().Done():
+		}
+	}
 }
 
 func (s *sim) move(dst, src []byte, start, due time.Time) time.Time {
@@ -141,7 +153,7 @@ func (s *sim) NewStream() (id StreamID, err error) {
 }
 
 func (s *sim) DestroyStream(id StreamID) error {
-	return s.call("DestroyStream", func() error {
+	return s.free("DestroyStream", func() error {
 		if id == 0 || s.streams[id] == nil {
 			return errInvalid
 		}
@@ -160,19 +172,13 @@ func (s *sim) mark(id StreamID) (*simMark, error) {
 	})
 }
 
-func (s *sim) health() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.lost
-}
-
 func (s *sim) Sync(id StreamID) error {
 	var m *simMark
 	if err := s.call("Sync", func() (err error) { m, err = s.mark(id); return err }); err != nil {
 		return err
 	}
 	<-m.fired
-	return s.health()
+	return s.health.Lost()
 }
 
 func (s *sim) NewEvent(bool) (e Event, err error) {
@@ -196,7 +202,10 @@ func (s *sim) withEvent(name string, e Event, do func(latest *simMark) error) er
 }
 
 func (s *sim) DestroyEvent(e Event) error {
-	return s.withEvent("DestroyEvent", e, func(*simMark) error {
+	return s.free("DestroyEvent", func() error {
+		if s.events[e] == nil {
+			return errInvalid
+		}
 		delete(s.events, e)
 		return nil
 	})
@@ -232,7 +241,7 @@ func (s *sim) Await(e Event, patience time.Duration) (bool, error) {
 		case <-time.After(patience):
 		}
 	}
-	fired, err := isClosed(m.fired), s.health()
+	fired, err := isClosed(m.fired), s.health.Lost()
 	return fired && err == nil, err
 }
 

@@ -2,6 +2,7 @@ package vram
 
 import (
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -15,7 +16,7 @@ const (
 	fenceBatch = 16
 	// watchPatience bounds one wait for an event.
 	watchPatience = 5 * time.Millisecond
-	// awaitTries is how often in a row the device must fail before its work is taken for dead.
+	// awaitTries is how often in a row the device must fail before it is given up.
 	awaitTries = 3
 )
 
@@ -204,7 +205,10 @@ func (s *Stream) watch() {
 		if failures++; err == nil {
 			failures = 0
 		}
-		if fired || failures >= awaitTries {
+		if failures >= awaitTries { // no memory can safely be reused any more
+			err = s.dev.monitor().Lose(fmt.Errorf("cannot tell whether queued work has ended: %w", err))
+		}
+		if fired || errors.Is(err, ErrLost) {
 			s.retireThrough(oldest, err)
 		}
 	}

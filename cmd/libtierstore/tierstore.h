@@ -49,6 +49,7 @@ typedef enum {
 	TIERSTORE_ERR_CANCELLED = 14,  // tierstore_cancel() ended the call
 	TIERSTORE_ERR_FORK = 15,       // the process was forked after the library was loaded
 	TIERSTORE_ERR_OTHER = 16,      // such as a failed read or driver call
+	TIERSTORE_ERR_DEVICE_LOST = 17, // the device can do no more work: release, close, and restart the process
 } tierstore_status;
 
 // The library's version, which may be newer than this header's.

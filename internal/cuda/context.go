@@ -10,16 +10,22 @@ import (
 	"fmt"
 	"time"
 	"unsafe"
+
+	"github.com/tierstore/tierstore/internal/health"
 )
 
 // Context is a device's primary context. Its methods are safe from any
 // goroutine. Host memory passed to them must lie outside the Go heap, since
 // the driver keeps using it after the call.
+//
+// Once the device is lost, every error is the monitor's, and the calls that
+// free something on the device return nil.
 type Context struct {
 	Name       string
 	UUID       [16]byte
 	Integrated bool // the GPU shares the CPU's memory
 	Capability int  // the compute capability, as 10 × major + minor
+	Health     *health.Monitor
 
 	residentThreads int // the most on one multiprocessor
 
@@ -27,17 +33,37 @@ type Context struct {
 	c      C.ts_context
 }
 
-func (c *Context) check(r C.ts_result) error { return c.driver.failure(r) }
+func (c *Context) check(r C.ts_result) error {
+	if r.code == 0 && r.restore_code == 0 {
+		return nil
+	}
+	during := working
+	if r.entering != 0 {
+		during = entering
+	}
+	return judge(c.Health, during, c.driver.failure(r), c.driver.describe(r.restore_call, r.restore_code))
+}
+
+// freed is check for a call that frees: on a lost device, nobody could do better by trying again.
+func (c *Context) freed(r C.ts_result) error {
+	if err := c.check(r); c.Health.Lost() == nil {
+		return err
+	}
+	return nil
+}
 
 func (c *Context) value(r C.ts_result) (uintptr, error) { return uintptr(r.value), c.check(r) }
 
 func host(mem []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(mem)) }
 
 // Close drops our reference to the context.
-func (c *Context) Close() error { return c.check(C.ts_release(c.c)) }
+func (c *Context) Close() error { return c.freed(C.ts_release(c.c)) }
 
 // DriverVersion returns [Driver.Version].
 func (c *Context) DriverVersion() int { return c.driver.Version }
+
+// Probe makes a few cheap calls, so that Health learns of a failure that nobody has met yet.
+func (c *Context) Probe() error { return c.check(C.ts_probe(c.c)) }
 
 // Memory returns the device's free and total bytes.
 func (c *Context) Memory() (free, total int64, err error) {
@@ -58,7 +84,7 @@ func (c *Context) Reserve(size int64) (uintptr, error) {
 
 // Unreserve frees what Reserve gave.
 func (c *Context) Unreserve(at uintptr, size int64) error {
-	return c.check(C.ts_unreserve(c.c, C.uint64_t(at), C.size_t(size)))
+	return c.freed(C.ts_unreserve(c.c, C.uint64_t(at), C.size_t(size)))
 }
 
 // Create allocates physical memory, exportable where the device allows.
@@ -68,7 +94,7 @@ func (c *Context) Create(size int64) (uintptr, error) {
 
 // Destroy releases what Create gave. The memory goes with its last mapping.
 func (c *Context) Destroy(handle uintptr) error {
-	return c.check(C.ts_destroy(c.c, C.uint64_t(handle)))
+	return c.freed(C.ts_destroy(c.c, C.uint64_t(handle)))
 }
 
 // Map makes a whole handle readable and writable at a reserved address.
@@ -78,13 +104,13 @@ func (c *Context) Map(at uintptr, size int64, handle uintptr) error {
 
 // Unmap undoes Map. It does not wait for queued work.
 func (c *Context) Unmap(at uintptr, size int64) error {
-	return c.check(C.ts_unmap(c.c, C.uint64_t(at), C.size_t(size)))
+	return c.freed(C.ts_unmap(c.c, C.uint64_t(at), C.size_t(size)))
 }
 
 // Pin page-locks host memory.
 func (c *Context) Pin(mem []byte) error { return c.check(C.ts_pin(c.c, host(mem), C.size_t(len(mem)))) }
 
-// Unpin undoes Pin.
+// Unpin undoes Pin. It can fail on a lost device too: the addresses must then not be used again.
 func (c *Context) Unpin(mem []byte) error { return c.check(C.ts_unpin(c.c, host(mem))) }
 
 // NewStream creates a stream that does not synchronise with the default one.
@@ -94,7 +120,7 @@ func (c *Context) NewStream() (uintptr, error) { return c.value(C.ts_new_stream(
 
 // DestroyStream frees a stream once its work is done.
 func (c *Context) DestroyStream(stream uintptr) error {
-	return c.check(C.ts_destroy_stream(c.c, C.uintptr_t(stream)))
+	return c.freed(C.ts_destroy_stream(c.c, C.uintptr_t(stream)))
 }
 
 // Sync waits for all work on a stream.
@@ -111,7 +137,7 @@ func (c *Context) NewEvent(timed bool) (uintptr, error) {
 
 // DestroyEvent frees an event.
 func (c *Context) DestroyEvent(event uintptr) error {
-	return c.check(C.ts_destroy_event(c.c, C.uintptr_t(event)))
+	return c.freed(C.ts_destroy_event(c.c, C.uintptr_t(event)))
 }
 
 // Record queues an event. A capturing stream gives CaptureUnsupported and is left intact.
@@ -125,9 +151,14 @@ func (c *Context) Wait(stream, event uintptr) error {
 }
 
 // Await reports whether an event has fired, waiting about patience for it.
+// On a lost device it does not wait.
 func (c *Context) Await(event uintptr, patience time.Duration) (bool, error) {
+	if err := c.Health.Lost(); err != nil {
+		return false, err
+	}
 	r := C.ts_await(c.c, C.uintptr_t(event), C.int64_t(min(patience, time.Second)))
-	return r.value != 0, c.check(r)
+	err := c.check(r)
+	return r.value != 0 && err == nil, err
 }
 
 // Elapsed returns the time between two fired events, which may be negative.
@@ -155,7 +186,7 @@ func (c *Context) LoadModule(image []byte) (uintptr, error) {
 
 // UnloadModule frees a module.
 func (c *Context) UnloadModule(module uintptr) error {
-	return c.check(C.ts_unload_module(c.c, C.uintptr_t(module)))
+	return c.freed(C.ts_unload_module(c.c, C.uintptr_t(module)))
 }
 
 // Function finds a kernel in a module.

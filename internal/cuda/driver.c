@@ -93,21 +93,32 @@ static int check(ts_result *r, const char *call, int code) {
 	return code == 0;
 }
 
+// RESTORE is CALL for the way out of a context.
+#define RESTORE(name, ...) check_restore(&r, #name, d->name(__VA_ARGS__))
+
+static void check_restore(ts_result *r, const char *call, int code) {
+	if (code != 0 && r->restore_code == 0) {
+		r->restore_code = code;
+		r->restore_call = call;
+	}
+}
+
 // WITHIN is the body of a function that runs statements inside the context c.
 // Relaxed capture mode keeps our calls from invalidating a graph that another
 // thread is capturing.
 #define WITHIN(c, ...) \
 	ts_driver *d = (c).driver; \
-	ts_result r = {0}; \
+	ts_result r = {.entering = 1}; \
 	int mode = CAPTURE_MODE_RELAXED; \
 	uintptr_t ours; \
 	if (!CALL(cuCtxPushCurrent_v2, (c).context)) \
 		return r; \
 	if (CALL(cuThreadExchangeStreamCaptureMode, &mode)) { \
+		r.entering = 0; \
 		__VA_ARGS__; \
-		CALL(cuThreadExchangeStreamCaptureMode, &mode); \
+		RESTORE(cuThreadExchangeStreamCaptureMode, &mode); \
 	} \
-	CALL(cuCtxPopCurrent_v2, &ours); \
+	RESTORE(cuCtxPopCurrent_v2, &ours); \
 	return r
 
 ts_driver *ts_load(const char *library, char *why, size_t why_size) {
@@ -198,6 +209,15 @@ static allocation_properties on_device(ts_context c) {
 		.location_type = LOCATION_DEVICE,
 		.location_id = c.device,
 	};
+}
+
+// Each of these calls reports a sticky error, and none waits for queued work or touches a stream.
+ts_result ts_probe(ts_context c) {
+	uint64_t event = 0;
+	WITHIN(c, if (CALL(cuEventCreate, &event, EVENT_DISABLE_TIMING)) {
+		CALL(cuEventQuery, event);
+		CALL(cuEventDestroy_v2, event);
+	});
 }
 
 ts_result ts_memory(ts_context c) { WITHIN(c, CALL(cuMemGetInfo_v2, &r.value, &r.extra)); }

@@ -3,7 +3,8 @@
 //
 // A context belongs to an OS thread and goroutines move between threads, so
 // every method of [Context] enters the context, calls the driver and restores
-// the caller's context inside a single C function.
+// the caller's context inside a single C function. Each failure goes to the
+// device's health monitor, which all contexts on that device share.
 package cuda
 
 /*
@@ -17,6 +18,8 @@ import (
 	"errors"
 	"fmt"
 	"unsafe"
+
+	"github.com/tierstore/tierstore/internal/health"
 )
 
 // Library is the driver's name for the dynamic loader.
@@ -45,6 +48,9 @@ type Driver struct {
 	c       *C.ts_driver
 	Devices int
 	Version int // 1000 × major + 10 × minor
+
+	// Registry gives Open its monitors. It is the process's, unless a test sets its own.
+	Registry *health.Registry
 }
 
 // Load loads the driver from library, usually [Library].
@@ -52,7 +58,7 @@ func Load(library string) (*Driver, error) {
 	name := C.CString(library)
 	defer C.free(unsafe.Pointer(name))
 	var why [512]C.char
-	d := &Driver{c: C.ts_load(name, &why[0], C.size_t(len(why)))}
+	d := &Driver{c: C.ts_load(name, &why[0], C.size_t(len(why))), Registry: &health.Process}
 	if d.c == nil {
 		return nil, fmt.Errorf("%w: %s", ErrNoDriver, C.GoString(&why[0]))
 	}
@@ -70,14 +76,16 @@ func (d *Driver) Current() (uintptr, error) {
 	return uintptr(r.value), d.failure(r)
 }
 
-func (d *Driver) failure(r C.ts_result) error {
-	if r.code == 0 {
+func (d *Driver) failure(r C.ts_result) error { return d.describe(r.call, r.code) }
+
+func (d *Driver) describe(call *C.char, code C.int) error {
+	if code == 0 {
 		return nil
 	}
 	return &Error{
-		Call: C.GoString(r.call),
-		Code: int(r.code),
-		text: fmt.Sprintf("%s (%s)", C.GoString(C.ts_error_text(d.c, r.code)), C.GoString(C.ts_error_name(d.c, r.code))),
+		Call: C.GoString(call),
+		Code: int(code),
+		text: fmt.Sprintf("%s (%s)", C.GoString(C.ts_error_text(d.c, code)), C.GoString(C.ts_error_name(d.c, code))),
 	}
 }
 
@@ -92,7 +100,7 @@ const (
 )
 
 // Open retains a device's primary context, the one that PyTorch and the CUDA
-// runtime use too.
+// runtime use too. It refuses a device that is lost.
 func (d *Driver) Open(ordinal int) (*Context, error) {
 	if ordinal >= d.Devices {
 		return nil, fmt.Errorf("the driver shows %d device(s), numbered from 0; check nvidia-smi and CUDA_VISIBLE_DEVICES", d.Devices)
@@ -104,6 +112,10 @@ func (d *Driver) Open(ordinal int) (*Context, error) {
 		return nil, err
 	}
 	c.Name, c.c.device = C.GoString(&name[0]), C.int(r.value)
+	c.Health = d.Registry.Monitor(c.UUID, fmt.Sprintf("cuda:%d", ordinal))
+	if err := c.Health.Lost(); err != nil {
+		return nil, err
+	}
 
 	var err error
 	attribute := func(number C.int) C.int {
@@ -122,7 +134,7 @@ func (d *Driver) Open(ordinal int) (*Context, error) {
 		return nil, fmt.Errorf("%s lacks CUDA's virtual memory management; on a vGPU, enable unified memory", c.Name)
 	}
 	r = C.ts_retain(d.c, c.c.device)
-	if err := d.failure(r); err != nil {
+	if err := c.check(r); err != nil {
 		return nil, err
 	}
 	c.c.context = r.value

@@ -18,10 +18,14 @@ typedef struct {
 
 // The outcome of a call: a CUresult, the driver function that returned it if
 // it is not zero, and the call's values. Returned by value, so that Go hands C
-// no pointers to fill.
+// no pointers to fill. A failure to restore the caller's context is kept apart,
+// since the work was done all the same.
 typedef struct {
 	int code;
 	const char *call;
+	int entering; // the failure came before any work
+	int restore_code;
+	const char *restore_call;
 	uint64_t value, extra;
 } ts_result;
 
@@ -35,6 +39,7 @@ ts_result ts_retain(ts_driver *d, int device);
 ts_result ts_release(ts_context c);
 ts_result ts_current(ts_driver *d);
 
+ts_result ts_probe(ts_context c);
 ts_result ts_memory(ts_context c);
 ts_result ts_granule(ts_context c);
 ts_result ts_reserve(ts_context c, size_t size, size_t align);

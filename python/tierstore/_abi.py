@@ -24,6 +24,7 @@ ERRORS: dict[int, type[_errors.Error]] = {
     12: _errors.CacheError,
     13: _errors.DeviceError,
     15: _errors.ForkError,
+    17: _errors.DeviceLostError,
 }
 
 

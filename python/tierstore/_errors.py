@@ -57,6 +57,10 @@ class DeviceError(Error):
     """The device is absent or out of memory, or the stream is capturing a CUDA graph."""
 
 
+class DeviceLostError(DeviceError):
+    """The device can do no more work: close the store and restart the process."""
+
+
 class ForkError(Error):
     """The process was forked after the library was loaded."""
 
