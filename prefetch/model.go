@@ -155,6 +155,9 @@ func (m *Model) Sleep() {
 	p.replanSoon()
 }
 
+// Asleep reports whether the model is as Sleep left it.
+func (m *Model) Asleep() bool { return m.dormant }
+
 // Remove forgets a model of which nothing is held.
 func (m *Model) Remove() {
 	p := m.policy

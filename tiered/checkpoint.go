@@ -86,6 +86,7 @@ func Inspect(ctx context.Context, path string) (*Info, error) {
 // source is an open checkpoint, published weights, or both.
 type source struct {
 	*checkpoint.Checkpoint
+	path   string // absolute; empty for published weights
 	files  []sourceFile
 	byName func() map[string]int // not to be called until all have joined
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"sync"
 
@@ -91,6 +92,7 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 	if err != nil {
 		return nil, err
 	}
+	src.path, _ = filepath.Abs(path) // only to be shown
 	return s.adopt(ctx, src, opts)
 }
 

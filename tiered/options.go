@@ -48,6 +48,10 @@ type Options struct {
 	// disk, or four fifths of what other files leave free if that is less.
 	CacheSize int64
 
+	// Socket, if set, is the path of a control socket for tierctl, such as
+	// [DefaultSocket]. Whoever may connect, the same user or root, can change the store.
+	Socket string
+
 	// Logger gets warnings and snapshots. The default discards them.
 	Logger *slog.Logger
 	// LogEvery, if positive, logs a snapshot at this interval and at Close.

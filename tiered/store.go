@@ -9,6 +9,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/nvme"
@@ -29,6 +30,7 @@ type Store struct {
 	counters    *stats.Counters
 	stopLogging func()
 	cache       *nvme.Cache
+	control     *control.Server // nil without a socket
 
 	// The top tier is the one that leases point into: VRAM, or RAM with the device none.
 	topTier stats.Tier
@@ -110,6 +112,11 @@ func Open(opts Options) (*Store, error) {
 	if opts.LogEvery > 0 {
 		s.stopLogging = stats.StartLogger(c, opts.Logger, opts.LogEvery)
 	}
+	if opts.Socket != "" {
+		if err := s.listen(opts.Socket); err != nil {
+			return nil, errors.Join(err, s.Close())
+		}
+	}
 	return s, nil
 }
 
@@ -150,6 +157,7 @@ func (s *Store) Close() error {
 	if err != nil {
 		return err
 	}
+	err = s.control.Close() // only now, so that tierctl can show who keeps the store open
 	for _, c := range consumers {
 		err = errors.Join(err, c.Close())
 	}
