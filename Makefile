@@ -2,6 +2,7 @@ LINT_VERSION := 2.15.0
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 NATIVE := python/tierstore/_native
+PROMETHEUS := build/tools/prometheus
 
 # Use the golangci-lint on PATH if it is that version, and else install our own.
 ifeq ($(shell golangci-lint version --short 2>/dev/null),$(LINT_VERSION))
@@ -11,7 +12,7 @@ LINTER := build/tools/$(LINT_VERSION)/golangci-lint
 lint-go: $(LINTER)
 endif
 
-.PHONY: nvrtc build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
+.PHONY: nvrtc prometheus build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
 # `make build VERSION=v1.2.3` overrides the version that Go takes from Git.
@@ -41,8 +42,15 @@ test: test-go test-c test-python
 nvrtc:
 	internal/nvrtc/fetch.sh
 
+# Unpacks the distribution's Prometheus for the tests of deploy/. Installing it would start a service.
+# From Debian 13 on, promtool is a package of its own.
+prometheus:
+	rm -rf $(PROMETHEUS) && mkdir -p $(PROMETHEUS)
+	cd $(PROMETHEUS) && apt-get download prometheus && dpkg -x prometheus_*.deb .
+	cd $(PROMETHEUS) && { test -x usr/bin/promtool || { apt-get download promtool && dpkg -x promtool_*.deb .; }; }
+
 test-go: nvrtc
-	go test -race ./...
+	PATH="$$PATH:$(abspath $(PROMETHEUS))/usr/bin" go test -race ./...
 
 test-c: build/c/api_test build/c/example
 	rm -rf build/c/cache
