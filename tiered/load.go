@@ -94,8 +94,7 @@ func (l *load) finish(end *vram.Fence, err error) bool {
 	}
 	if lostPacking(err) {
 		s.counters.FallbackDispatches.Inc()
-		b.packedForm = packedForm{}
-		b.model.packInBackground()
+		b.forgetPacked()
 		l.start(l.wanted > 0, b.raw())
 		return false
 	}

@@ -5,10 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"time"
 
+	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/prefetch"
 )
@@ -62,7 +65,7 @@ func (m *Model) openPacks(ctx context.Context) {
 	for i, f := range m.source.files {
 		files[i] = f
 	}
-	m.packs = pack.Open(ctx, s.cache, m.source.Tensors, files)
+	m.packs = pack.Open(ctx, s.cache, m.served(), files)
 	if m.packs.Complete() {
 		ctx, cancel := context.WithTimeout(ctx, decoderPatience)
 		defer cancel()
@@ -108,6 +111,9 @@ func (m *Model) packInBackground() {
 		defer func() { <-s.packing }()
 		err := s.pipe.AwaitDecoder(m.ctx)
 		if err == nil {
+			err = m.checkRoomToPack()
+		}
+		if err == nil {
 			_, err = m.packs.Pack(m.ctx, pack.PackOptions{Workers: max(runtime.GOMAXPROCS(0)/4, 1), Pause: s.untilFirstLoadsEnd})
 		}
 		if err != nil && m.ctx.Err() == nil && !errors.Is(err, pipeline.ErrCannotUnpack) {
@@ -117,6 +123,26 @@ func (m *Model) packInBackground() {
 		defer s.mu.Unlock()
 		m.packing = err != nil // no second try
 	})
+}
+
+// checkRoomToPack keeps work that nobody asked for from evicting published weights, which cannot be made again.
+func (m *Model) checkRoomToPack() error {
+	folder, err := m.store.cache.List(m.ctx)
+	if missing := m.packs.Report().MissingBytes; err == nil && folder.Bytes+missing > folder.Limit {
+		return fmt.Errorf("the cache folder lacks room for %s more; prune it, raise its limit, or run `tierctl pack`, which evicts", size.Format(missing))
+	}
+	return err
+}
+
+// served returns the tensors of those files that have something in a group.
+func (m *Model) served() []checkpoint.Tensor {
+	used := make([]bool, len(m.files))
+	for i := range m.groups {
+		for _, item := range m.groups[i].Items {
+			used[m.source.Tensors[item.Tensor].File] = true
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(m.source.Tensors), func(t checkpoint.Tensor) bool { return !used[t.File] })
 }
 
 // untilFirstLoadsEnd waits until no model has been loading for the first time for a while.
@@ -180,6 +206,17 @@ func (b *block) cargo() cargo {
 		Source: pipeline.Packed{Source: b.image, Parcels: b.image.Parcels},
 		stored: b.image.Stored(), room: (b.image.Len() + step - 1) / step * step, packed: true,
 	}
+}
+
+// forgetPacked is for when the block's packed form has failed.
+func (b *block) forgetPacked() {
+	s := b.model.store
+	if b.held.packed && b.reading == nil {
+		s.letGo(b)
+		s.ram.Drop(b.key + 1)
+	}
+	b.packedForm = packedForm{}
+	b.model.packInBackground()
 }
 
 func ramCost(b *prefetch.Block) int64 { return b.Ref.(*block).cargo().room }

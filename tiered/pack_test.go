@@ -129,18 +129,39 @@ func TestPackingInTheBackgroundAndAfterDamage(t *testing.T) {
 	r := newRig(t, f, tiered.Options{Device: "sim", VRAM: 4 << 20, RAM: 64 << 20, Pack: true, CacheDir: cache})
 	r.untilPacked(f.bytes * 3 / 4)
 
-	listing, err := nvme.NewCache(nvme.CacheOptions{Dir: cache}, stats.New(nil)).List(t.Context())
-	noError(t, err)
-	entry, err := os.OpenFile(listing.Entries[0].Path, os.O_WRONLY, 0)
-	noError(t, err)
-	_, err = entry.WriteAt([]byte("damage"), listing.Entries[0].Bytes/2)
-	noError(t, errors.Join(err, entry.Close()))
+	damage(t, cache)
 	noError(t, r.model.Sleep(t.Context(), stats.NVMe))
 	r.checkAll()
 	if r.store.Stats().FallbackDispatches == 0 {
 		t.Error("the fall back to the raw file was not counted")
 	}
 	r.untilPacked(f.bytes * 3 / 4)
+}
+
+func TestSleepOutlivesADamagedSegment(t *testing.T) {
+	f, cache := gaussian(t, 3, 2<<20), t.TempDir()
+	r := newRig(t, f, tiered.Options{Device: "sim", Pack: true, CacheDir: cache})
+	noError(t, r.model.Pack(t.Context(), nil))
+	damage(t, cache)
+	noError(t, r.model.Sleep(t.Context(), stats.RAM))
+	r.checkAll()
+}
+
+func TestPackedEntriesThatCannotBeStagedMoveRaw(t *testing.T) {
+	dev, err := vram.NewSim(vram.SimOptions{Fault: func(call string) error {
+		if call == "Pin" {
+			return errors.New("refused")
+		}
+		return nil
+	}})
+	noError(t, err)
+	t.Cleanup(func() { noError(t, dev.Close()) })
+	r := newRig(t, gaussian(t, 24, 512<<10), tiered.Options{Backend: dev, VRAM: 8 << 20, RAM: 64 << 20, Pack: true, CacheDir: t.TempDir()})
+	noError(t, r.model.Pack(t.Context(), nil))
+	r.checkAll()
+	noError(t, r.store.SetRAM(t.Context(), 3<<20))
+	r.checkAll()
+	noError(t, r.store.SetRAM(t.Context(), 64<<20))
 }
 
 func TestTheLeastBudgetCountsDecodeScratch(t *testing.T) {
@@ -179,4 +200,14 @@ func TestADecodeWaitsForASlowKernel(t *testing.T) {
 		r.use(layer(2))
 		noError(t, seen.expect(r.stream, f.data[name]))
 	})
+}
+
+func damage(t *testing.T, cache string) {
+	t.Helper()
+	listing, err := nvme.NewCache(nvme.CacheOptions{Dir: cache}, stats.New(nil)).List(t.Context())
+	noError(t, err)
+	entry, err := os.OpenFile(listing.Entries[0].Path, os.O_WRONLY, 0)
+	noError(t, err)
+	_, err = entry.WriteAt([]byte("damage"), listing.Entries[0].Bytes/2)
+	noError(t, errors.Join(err, entry.Close()))
 }

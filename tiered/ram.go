@@ -118,8 +118,8 @@ func (s *Store) fill(b *block, c cargo, newEntry func(ramcache.Key, int64) *ramc
 		if r.err == nil {
 			entry.Publish()
 			s.tidyRAM(b)
-		} else {
-			s.letGo(b)
+		} else if s.letGo(b); lostPacking(r.err) {
+			b.forgetPacked()
 		}
 		close(r.done)
 	})

@@ -100,10 +100,17 @@ func (m *Model) readIntoRAM(ctx context.Context) error {
 		}
 	}
 	s.mu.Unlock()
+	again := false
 	for _, r := range reads {
-		if err := r.wait(ctx); err != nil && !errors.Is(err, errAbandoned) {
+		switch err := r.wait(ctx); {
+		case lostPacking(err):
+			again = true // those blocks are raw now
+		case err != nil && !errors.Is(err, errAbandoned):
 			return err
 		}
+	}
+	if again {
+		return m.readIntoRAM(ctx)
 	}
 	return nil
 }
