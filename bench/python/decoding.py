@@ -41,6 +41,12 @@ class Decoder:
         """Return tokens a second."""
         return self.tokens / timed(lambda: self._steps(self.tokens))
 
+    def generate_speed(self) -> float:
+        """Return the tokens a second of `generate`, the prompt's pass included."""
+        prompt, count = torch.tensor(PROMPT, device="cuda"), self.tokens
+        options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        return count / timed(lambda: self.model.generate(prompt, attention_mask=torch.ones_like(prompt), **options))
+
     def check(self, reference: Decoder) -> None:
         if not all(torch.equal(a, b) for a, b in zip(self.logits, reference.logits, strict=False)):
             raise SystemExit("the logits differ from plain transformers'")
@@ -76,7 +82,9 @@ def dense(folder: Path, rounds: int) -> list[Comparison]:
     size = tierstore.inspect(folder).nbytes
     plain = Decoder(_plain(folder), tokens=40, warm_up=8)
     whole = Decoder(tierstore.from_pretrained(folder, device="cuda", vram=size * 5 // 4), tokens=40, warm_up=8)
-    resident = Comparison("decoding, all resident", "tokens/s")
+    generating = Comparison("generate(), all resident", "tokens/s")
+    generating.measure({"transformers": plain.generate_speed, "tierstore": whole.generate_speed}, rounds)
+    resident = Comparison("a loop of forward calls, all resident", "tokens/s")
     resident.measure({"transformers": plain.speed, "tierstore": whole.speed}, rounds)
     whole.check(plain)
     whole.model.tierstore.close()
@@ -103,7 +111,7 @@ def dense(folder: Path, rounds: int) -> list[Comparison]:
     half.notes["uploaded_bytes_a_token"] = streamed.uploaded_a_token
     streamed.check(plain)
     streamed.model.tierstore.close()
-    return [resident, half, moved]
+    return [generating, resident, half, moved]
 
 
 def mixture(rounds: int) -> list[Comparison]:
@@ -120,13 +128,17 @@ def mixture(rounds: int) -> list[Comparison]:
         folder = Path(name)
         torch.manual_seed(0)
         with torch.device("cuda"):
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        # Unless the token outweighs what attention averages, every token chooses the same experts.
+        model.get_input_embeddings().weight.data *= 500
+        model.save_pretrained(folder)
+        del model
         free_memory()
         info = tierstore.inspect(folder)
         experts = [group.nbytes for group in info.groups if group.expert]
         vram = info.nbytes - sum(experts) * 3 // 4
         offloaded = Decoder(_accelerate(folder, vram), tokens=1, warm_up=0)
-        streamed = Streamed(tierstore.from_pretrained(folder, device="cuda", vram=vram), tokens=30, warm_up=60)
+        streamed = Streamed(tierstore.from_pretrained(folder, device="cuda", vram=vram), tokens=20, warm_up=60)
         before = streamed.model.tierstore.stats()
         result = Comparison("decoding a mixture, a quarter of its experts in VRAM", "tokens/s")
         result.measure({"accelerate": offloaded.speed, "tierstore": streamed.speed}, rounds)

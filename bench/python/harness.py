@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -47,6 +48,9 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def free_memory() -> None:
+    for thread in threading.enumerate():  # let a loader finish cleaning up, so that the next does not pay for it
+        if thread.name == "tierstore-close":
+            thread.join()
     gc.collect()
     torch.cuda.empty_cache()
 

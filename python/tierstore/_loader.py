@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from threading import Thread
 
 import torch
 
@@ -53,7 +55,7 @@ def _load(
     on_gpu = device.type == "cuda"
     pack = pack and on_gpu
     # Copies take no VRAM of the store's, but for the share of its budget that decoding gets.
-    with Store(device if on_gpu else "cpu", vram=2 << 30 if pack else 1, pack=pack) as store:
+    with _closed_later(Store(device if on_gpu else "cpu", vram=2 << 30 if pack else 1, pack=pack)) as store:
         model = store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
         batches: deque[_Batch] = deque()
 
@@ -75,6 +77,20 @@ def _load(
         finally:
             for batch in reversed(batches):
                 batch.cancel()
+
+
+@contextmanager
+def _closed_later(store: Store) -> Iterator[Store]:
+    """Unmapping the files and unpinning the staging memory take a good part of a load's time, and can wait."""
+    try:
+        yield store
+    except BaseException:
+        store.close()
+        raise
+    try:
+        Thread(target=store.close, name="tierstore-close", daemon=False).start()
+    except RuntimeError:  # the interpreter is ending
+        store.close()
 
 
 def _split(infos: Iterable[TensorInfo], most: int) -> Iterator[list[TensorInfo]]:

@@ -108,6 +108,15 @@ def test_published_weights_are_found_by_key(plain, store, x, width):
     assert torch.equal(tierstore.attach(later, store=store, key="net")(x), plain(x))
 
 
+def test_a_module_never_takes_what_was_published_over_its_key(plain, store, x, width):
+    first = tierstore.attach(copy.deepcopy(plain), store=store, key="net")
+    tierstore.attach(Net(width), store=store, key="net").tierstore.close()
+    assert torch.equal(first(x), plain(x))
+    first.tierstore._lender._stale = True  # as after a write, or a budget that needs other groups
+    with pytest.raises(tierstore.ChangedError, match="other weights"):
+        first(x)
+
+
 def test_a_transformers_model_is_attached_through_its_own_mapping(saved, device, cache):
     folder = saved("mixtral", device)
     plain = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device)

@@ -68,6 +68,7 @@ class Published:
 
     def __init__(self, store: Store, key: str, tensors: Mapping[str, torch.Tensor]) -> None:
         self._store, self._key, self._tensors = store, key, tensors
+        self._version: str | None = None
 
     def open(self, groups: Sequence[Group] | None = None) -> Model:
         tensors, self._tensors = self._tensors, {}
@@ -88,6 +89,10 @@ class Published:
                 f"the weights published as {self._key!r} are absent, evicted or damaged: "
                 "build the module with its weights, and attach it again"
             )
+        self._version = self._version or model.info.version
+        if model.info.version != self._version:
+            model.unload()
+            raise ChangedError(f"other weights have been published as {self._key!r}: attach the module again")
         return model
 
 

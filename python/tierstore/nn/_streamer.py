@@ -191,10 +191,11 @@ class Streamer:
         model = self._lender.model
         largest = max(model.info.groups, key=lambda group: group.nbytes)
         option = "ram" if self._lender.store.device == "none" else "vram"
+        enough = model.least_budget * (2 if self._experts else 1)  # an expert is held beside its router
         raise TooLargeError(
             f"a budget of {self.budget} bytes is too small for the largest weights, those of {largest.name}: "
-            f"pass {option}={model.least_budget} or more",
-            model.least_budget,
+            f"pass {option}={enough} or more",
+            enough,
         )
 
 
