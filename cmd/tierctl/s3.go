@@ -1,0 +1,3 @@
+package main
+
+import _ "github.com/tierstore/tierstore/s3" // for s3:// paths
