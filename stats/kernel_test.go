@@ -27,7 +27,7 @@ func TestLaunch(t *testing.T) {
 		c := New(nil)
 		c.Launch(test.launch)
 		got := c.Snapshot()
-		test.want.Device, test.want.Elapsed, test.want.KernelLaunches = got.Device, got.Elapsed, 1
+		test.want.Device, test.want.Health, test.want.Elapsed, test.want.KernelLaunches = got.Device, Healthy, got.Elapsed, 1
 		equal(t, name, got, test.want)
 	}
 }

@@ -203,7 +203,7 @@ func (d *Draft) Close() error {
 	}
 	defer d.consumer.store.calls.Done()
 	d.unwatch()
-	d.unwatch, d.over = nil, errDraftClosed
+	d.unwatch, d.over = nil, cmp.Or(d.consumer.store.lost(), errDraftClosed)
 	if d.entry != nil {
 		return d.entry.Close()
 	}

@@ -18,7 +18,7 @@ import (
 
 func wantSnapshot(t *testing.T, got, want stats.Snapshot) {
 	t.Helper()
-	got.Elapsed = 0
+	got.Elapsed, want.Health = 0, stats.Healthy
 	for field, value := range reflect.ValueOf(got).Fields() {
 		if wanted := reflect.ValueOf(want).FieldByIndex(field.Index); !value.Equal(wanted) {
 			t.Errorf("%s is %v, want %v", field.Name, value, wanted)

@@ -1,0 +1,4 @@
+package vram
+
+// OpenGPU opens a device of a driver that the test has loaded.
+var OpenGPU = openGPU
