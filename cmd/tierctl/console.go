@@ -20,6 +20,7 @@ import (
 // can hand it names straight from a file.
 type console struct {
 	json     bool
+	jsonLog  bool // warnings and logs are JSON records
 	stdout   io.Writer
 	stderr   io.Writer // safe for concurrent use
 	terminal bool      // stderr is one
@@ -56,11 +57,18 @@ func (c *console) notef(format string, args ...any) {
 
 func (c *console) warn(warnings ...string) {
 	for _, w := range warnings {
-		c.notef("warning: %s", text.Safe(w))
+		if c.jsonLog {
+			c.logger().Warn(text.Safe(w))
+		} else {
+			c.notef("warning: %s", text.Safe(w))
+		}
 	}
 }
 
 func (c *console) logger() *slog.Logger {
+	if c.jsonLog {
+		return slog.New(slog.NewJSONHandler(c.messages(), nil))
+	}
 	return slog.New(slog.NewTextHandler(c.messages(), nil))
 }
 

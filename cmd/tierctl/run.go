@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tierstore/tierstore/internal/monitor"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
@@ -18,6 +19,7 @@ func runCommand(con *console) *cobra.Command {
 		flags   storeFlags
 		passes  = 5
 		compute time.Duration
+		metrics string
 	)
 	cmd := &cobra.Command{
 		Use:   "run PATH",
@@ -30,6 +32,14 @@ limits a pass, and what more memory would buy.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			var r runReport
 			err := flags.withEngine(cmd.Context(), con, args[0], func(e *engine) (err error) {
+				if metrics != "" {
+					web, err := monitor.Listen(metrics, e.store, con.logger())
+					if err != nil {
+						return err
+					}
+					defer web.Close()
+					web.Enter(monitor.Ready)
+				}
 				r, err = runPasses(cmd.Context(), con, e, passes, func(*tiered.Lease) error {
 					if compute == 0 {
 						return nil
@@ -55,6 +65,7 @@ limits a pass, and what more memory would buy.`,
 	flags.define(cmd)
 	define(cmd, &passes, parseCount, "passes N", "how many times to go through the model (default 5)")
 	define(cmd, &compute, parseDuration, "compute DURATION", "device time to spend on each group, such as 2ms (default none)")
+	defineMetrics(cmd, &metrics)
 	defineLogStats(cmd, &flags.logEvery)
 	return cmd
 }

@@ -32,6 +32,7 @@ type storeFlags struct {
 	simLink   int64
 	trace     string
 	logEvery  time.Duration // for commands that call defineLogStats
+	socket    string        // for those that call defineSocket
 }
 
 func (f *storeFlags) define(cmd *cobra.Command) {
@@ -135,7 +136,7 @@ func (f *storeFlags) options(con *console, dev vram.Device) (tiered.Options, err
 	return tiered.Options{
 		Backend: dev, VRAM: vramBytes, RAM: ramBytes, Reads: f.reads,
 		Pack: f.pack, CacheDir: f.cache.dir, CacheSize: cacheBytes,
-		Logger: con.logger(), LogEvery: f.logEvery,
+		Logger: con.logger(), LogEvery: f.logEvery, Socket: f.socket,
 	}, cmp.Or(vramErr, ramErr, cacheErr)
 }
 

@@ -16,7 +16,6 @@ import (
 // routes answers GET and HEAD. The probes are outside the limit on reports, or
 // a flood of scrapes would get a healthy process restarted.
 func (s *Server) routes(log promhttp.Logger) http.Handler {
-	// Go's own collector is left out: it stops the world, and so the store's consumers.
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(s.store.Collector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 

@@ -1,0 +1,191 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/BurntSushi/toml"
+	"github.com/spf13/pflag"
+)
+
+const maxConfigBytes = 1 << 20
+
+// modelConfig is a model to load at the start.
+type modelConfig struct {
+	path, name string
+	priority   int64
+	warm, pin  bool
+}
+
+// settings are flags, by name, that the environment and a config file can set too.
+// Each source fills in only what is not set yet, so the first one applied wins.
+type settings map[string]*pflag.Flag
+
+func settingsOf(flags *pflag.FlagSet) settings {
+	s := settings{}
+	flags.VisitAll(func(f *pflag.Flag) { s[f.Name] = f })
+	delete(s, "help")
+	return s
+}
+
+func (s settings) fill(name, text string) error {
+	f := s[name]
+	if f.Changed {
+		return nil
+	}
+	f.Changed = true
+	err := f.Value.Set(text)
+	if err != nil && f.Value.Type() == "bool" {
+		return errors.New("use true or false")
+	}
+	return err
+}
+
+// applyEnvironment reads --log-stats from TIERSTORE_LOG_STATS, and so on.
+func (s settings) applyEnvironment() error {
+	for _, name := range sortedKeys(s) {
+		variable := "TIERSTORE_" + strings.ToUpper(strings.ReplaceAll(name, "-", "_"))
+		if text := os.Getenv(variable); text != "" {
+			if err := s.fill(name, text); err != nil {
+				return fmt.Errorf("%s=%s: %w", variable, text, err)
+			}
+		}
+	}
+	return nil
+}
+
+// applyFile reads a TOML file whose keys are the flags' names, and returns its [[models]].
+func (s settings) applyFile(path string) (models []map[string]any, err error) {
+	file, err := readTOML(path)
+	if err != nil {
+		return nil, err
+	}
+	known := append(slices.DeleteFunc(sortedKeys(s), func(name string) bool { return name == "config" }), "models")
+	for _, key := range sortedKeys(file) {
+		if !slices.Contains(known, key) {
+			return nil, unknownKey(key, known)
+		}
+		if key == "models" {
+			continue
+		}
+		switch value := file[key].(type) {
+		case string, bool, int64, float64:
+			if err := s.fill(key, fmt.Sprint(value)); err != nil {
+				return nil, fmt.Errorf("%s = %#v: %w", key, value, err)
+			}
+		default:
+			return nil, fmt.Errorf("%s takes one value, as --%s does", key, key)
+		}
+	}
+	return modelTables(file["models"])
+}
+
+func readTOML(path string) (table map[string]any, err error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, errors.Unwrap(err) // the caller names the file
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxConfigBytes+1))
+	if err != nil {
+		return nil, errors.Unwrap(err)
+	}
+	if len(data) > maxConfigBytes {
+		return nil, errors.New("it is over 1 MiB; name a file of settings in TOML")
+	}
+	if err := toml.Unmarshal(data, &table); err != nil {
+		return nil, fmt.Errorf(`%w; the file must be TOML in UTF-8, with text in quotes, as in vram = "20GiB"`, err)
+	}
+	return table, nil
+}
+
+// modelTables accepts both of TOML's ways to write a list of tables.
+func modelTables(value any) (tables []map[string]any, err error) {
+	errShape := errors.New(`start each model with a line [[models]], followed by path = "..."`)
+	switch list := value.(type) {
+	case nil:
+		return nil, nil
+	case []map[string]any:
+		return list, nil
+	case []any:
+		for _, item := range list {
+			table, ok := item.(map[string]any)
+			if !ok {
+				return nil, errShape
+			}
+			tables = append(tables, table)
+		}
+		return tables, nil
+	}
+	return nil, errShape
+}
+
+// parseModel returns m with what a [[models]] table says.
+func (s settings) parseModel(m modelConfig, table map[string]any) (modelConfig, error) {
+	setters := map[string]func(any) error{
+		"path":     setter(&m.path, "text in quotes"),
+		"name":     setter(&m.name, "text in quotes"),
+		"priority": setter(&m.priority, "a whole number"),
+		"warm":     setter(&m.warm, "true or false"),
+		"pin":      setter(&m.pin, "true or false"),
+	}
+	for _, key := range sortedKeys(table) {
+		switch set := setters[key]; {
+		case set != nil:
+			if err := set(table[key]); err != nil {
+				return m, fmt.Errorf("%s = %#v: %w", key, table[key], err)
+			}
+		case s[key] != nil:
+			return m, fmt.Errorf("%q is a key of the store; move it above the first [[models]]", key)
+		default:
+			return m, unknownKey(key, sortedKeys(setters))
+		}
+	}
+	if m.path == "" {
+		return m, errors.New(`it has no path; add path = "..."`)
+	}
+	return m, nil
+}
+
+func setter[T any](dst *T, kind string) func(any) error {
+	return func(value any) error {
+		typed, ok := value.(T)
+		if !ok {
+			return fmt.Errorf("use %s", kind)
+		}
+		*dst = typed
+		return nil
+	}
+}
+
+func unknownKey(key string, known []string) error {
+	lower := strings.ToLower(key)
+	nearest := slices.MinFunc(known, func(a, b string) int { return editDistance(lower, a) - editDistance(lower, b) })
+	return fmt.Errorf("unknown key %q; the nearest known one is %q", key, nearest)
+}
+
+// editDistance counts the insertions, deletions and replacements of bytes that turn a into b.
+func editDistance(a, b string) int {
+	row := make([]int, len(b)+1)
+	for j := range row {
+		row[j] = j
+	}
+	for i := range len(a) {
+		diagonal := row[0]
+		row[0]++
+		for j := range len(b) {
+			if a[i] != b[j] {
+				diagonal++
+			}
+			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
+		}
+	}
+	return row[len(b)]
+}
+
+func sortedKeys[V any](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }
