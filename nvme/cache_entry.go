@@ -113,15 +113,20 @@ func (e *Entry) fail(err error) error {
 		return err
 	}
 	outcome := "it has been removed, so make it again"
-	id := e.file.watch.opened
-	if e.cache.withLedger(context.Background(), func(l *ledger) error {
-		return l.unlink(cacheFile{path: e.Name(), inode: id.inode, cost: costOf(id.size)})
-	}) != nil {
+	if e.Remove() != nil {
 		outcome = "delete it and make it again"
 	}
 	err = fmt.Errorf("%w %s: %w; %s", ErrDamaged, e.Name(), err, outcome)
 	e.damaged.Store(&err)
 	return err
+}
+
+// Remove takes the entry out of the folder. Those who have it open keep its bytes.
+func (e *Entry) Remove() error {
+	id := e.file.watch.opened
+	return e.cache.withLedger(context.Background(), func(l *ledger) error {
+		return l.unlink(cacheFile{path: e.Name(), inode: id.inode, cost: costOf(id.size)})
+	})
 }
 
 // Name returns the path of the entry's file.

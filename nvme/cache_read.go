@@ -48,7 +48,7 @@ func (e *Entry) read(spans []Span, raw func(dst []byte, off int64) error) error 
 	r := checkedRead{Entry: e, raw: raw, window: windows.Get().(*[windowSize]byte)}
 	defer windows.Put(r.window)
 	for _, s := range spans {
-		if err := s.validate(e.Size()); err != nil {
+		if err := s.Validate(e.Size()); err != nil {
 			return e.file.readError(err)
 		}
 		if err := r.span(s); err != nil {

@@ -40,7 +40,7 @@ func (f *File) admit(spans []Span) error {
 		return ErrChanged
 	}
 	for _, s := range spans {
-		if err := s.validate(f.Size()); err != nil {
+		if err := s.Validate(f.Size()); err != nil {
 			return err
 		}
 	}

@@ -50,8 +50,8 @@ func (s Span) gather(src []byte) {
 	}
 }
 
-// validate checks, without overflow, that s lies in a file of the given size.
-func (s Span) validate(size int64) error {
+// Validate checks, without overflow, that s lies in a file of the given size.
+func (s Span) Validate(size int64) error {
 	if s.Run < 0 || s.Run > 0 && s.len()%s.Run != 0 {
 		return fmt.Errorf("%d bytes are not a whole number of runs of %d", s.len(), s.Run)
 	}
