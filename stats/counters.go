@@ -23,6 +23,11 @@ type Counters struct {
 	NVMeTime                                            Busy
 	DirectFallbacks                                     Counter // files that refused direct I/O
 
+	OriginBytes, OriginRequests Counter // from the hub or an object store
+	OriginRetries               Counter // requests that repeat a failed one
+	OriginErrors                Counter // failures that were not tried again
+	OriginTime                  Busy
+
 	PrefetchRequests    Counter // in groups, as are hits and late ones
 	PrefetchHits        Counter // complete when the consumer's stream reached the acquire
 	PrefetchLate        Counter // still moving at that point

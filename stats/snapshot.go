@@ -32,6 +32,12 @@ type Snapshot struct {
 	NVMeTime          time.Duration `json:"nvme_load_time_ns"`
 	DirectFallbacks   uint64        `json:"direct_fallbacks"`
 
+	OriginBytes    uint64        `json:"origin_bytes"`
+	OriginRequests uint64        `json:"origin_requests"`
+	OriginRetries  uint64        `json:"origin_retries"`
+	OriginErrors   uint64        `json:"origin_errors"`
+	OriginTime     time.Duration `json:"origin_time_ns"`
+
 	VRAMEvictions    uint64 `json:"vram_evictions"`
 	RAMEvictions     uint64 `json:"ram_evictions"`
 	VRAMBytesEvicted uint64 `json:"vram_bytes_evicted"`

@@ -54,6 +54,9 @@ func worked(t *testing.T) *Counters {
 	} {
 		counter.Add(int64(101 + i))
 	}
+	for i, counter := range []*Counter{&c.OriginBytes, &c.OriginRequests, &c.OriginRetries, &c.OriginErrors, &c.OriginTime.ns} {
+		counter.Add(int64(301 + i))
+	}
 	for i, m := range []*Memory{&c.VRAM, &c.RAM} {
 		base := int64(1000 * (i + 1))
 		m.SetBudget(base + 6)

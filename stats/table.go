@@ -49,6 +49,17 @@ func table(c *Counters, s *Snapshot) []figure {
 		{"direct_fallbacks", count{&c.DirectFallbacks, &s.DirectFallbacks},
 			only("direct_fallbacks_total", "Files that refused direct I/O.")},
 
+		{"origin_bytes", count{&c.OriginBytes, &s.OriginBytes},
+			only("origin_read_bytes_total", "Bytes of files received from the hub or an object store.")},
+		{"origin_requests", count{&c.OriginRequests, &s.OriginRequests},
+			only("origin_requests_total", "Attempts at a listing or a range.")},
+		{"origin_retries", count{&c.OriginRetries, &s.OriginRetries},
+			only("origin_retries_total", "Attempts that repeated a failed one.")},
+		{"origin_errors", count{&c.OriginErrors, &s.OriginErrors},
+			only("origin_errors_total", "Failures of an origin that were not tried again.")},
+		{"origin_time_ns", timer{&c.OriginTime, &s.OriginTime},
+			only("origin_busy_seconds_total", "Time spent on requests to origins, overlaps counted once.")},
+
 		{"vram_evictions", count{&c.VRAM.Evictions, &s.VRAMEvictions}, evictions.in(VRAM)},
 		{"ram_evictions", count{&c.RAM.Evictions, &s.RAMEvictions}, evictions.in(RAM)},
 		{"vram_bytes_evicted", count{&c.VRAM.BytesEvicted, &s.VRAMBytesEvicted}, evicted.in(VRAM)},
