@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -41,4 +42,31 @@ func (c *client) status(ctx context.Context) (status tiered.Status, err error) {
 func (c *client) stats(ctx context.Context) (snapshot stats.Snapshot, err error) {
 	err = c.Call(ctx, wire.Stats, nil, &snapshot)
 	return snapshot, err
+}
+
+// pause waits for d, unless ctx or the connection ends first.
+func (c *client) pause(ctx context.Context, d time.Duration) error {
+	select {
+	case <-time.After(d):
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-c.Context().Done():
+		return context.Cause(c.Context())
+	}
+}
+
+// onStore makes cmd a command on a running store, which it finds by --socket.
+func onStore(cmd *cobra.Command, run func(ctx context.Context, c *client, args []string) error) *cobra.Command {
+	var socket string
+	defineSocket(cmd, &socket)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		c, err := dial(cmd.Context(), socket)
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		return run(cmd.Context(), c, args)
+	}
+	return cmd
 }
