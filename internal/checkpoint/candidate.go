@@ -54,12 +54,12 @@ func (c *candidate) rank() int {
 }
 
 // layout lists the files that c needs, whether or not they are there.
-func (c *candidate) layout(dir string) (l *layout, err error) {
+func (c *candidate) layout(dir directory) (l *layout, err error) {
 	l = &layout{dir: dir, files: []string{c.name}}
 	switch c.kind {
 	case indexFile:
 		if c.index == nil {
-			c.index, err = readIndex(l.path(0))
+			c.index, err = readIndex(dir, c.name)
 		}
 		if absent(err) {
 			return l, nil // a broken link, reported like any missing file
@@ -69,24 +69,24 @@ func (c *candidate) layout(dir string) (l *layout, err error) {
 		l.index, l.files = c.index, c.index.shards
 	case shardSeries:
 		if l.files, l.warnings, err = c.shards[0].names(c.shards); err != nil {
-			return nil, inFile(filepath.Join(dir, c.name), err)
+			return nil, inFile(dir.path(c.name), err)
 		}
 	}
 	return l, nil
 }
 
 // complete reports whether all of c's files are there.
-func (c *candidate) complete(dir string) bool {
+func (c *candidate) complete(dir directory) bool {
 	l, err := c.layout(dir)
 	if err != nil {
 		return false
 	}
-	missing, err := missingFiles(dir, l.files)
+	missing, err := dir.missing(l.files)
 	return err == nil && len(missing) == 0
 }
 
 // lists reports whether c is an index that names the file.
-func (c *candidate) lists(dir, name string) bool {
+func (c *candidate) lists(dir directory, name string) bool {
 	if c.kind != indexFile {
 		return false
 	}
@@ -95,7 +95,7 @@ func (c *candidate) lists(dir, name string) bool {
 }
 
 // orphaned reports whether c is an index none of whose shards is there.
-func (c *candidate) orphaned(dir string) bool {
+func (c *candidate) orphaned(dir directory) bool {
 	if c.kind != indexFile {
 		return false
 	}
@@ -103,13 +103,13 @@ func (c *candidate) orphaned(dir string) bool {
 	if err != nil {
 		return false
 	}
-	missing, _ := missingFiles(dir, l.files) // an error comes again if c is chosen
+	missing, _ := dir.missing(l.files) // an error comes again if c is chosen
 	return len(missing) == len(l.files)
 }
 
 // genuine reports whether c's first file holds what its name promises.
-func (c *candidate) genuine(dir string) bool {
-	head, err := readHead(filepath.Join(dir, c.name))
+func (c *candidate) genuine(dir directory) bool {
+	head, err := readHead(dir, c.name)
 	return err == nil && (sniff(head) != "" || c.kind == indexFile && looksLikeJSON(head))
 }
 

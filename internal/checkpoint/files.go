@@ -20,39 +20,26 @@ func checkRegular(path string, info fs.FileInfo) error {
 	return inFile(path, refuse("put the file itself there", "this is %s, not a regular file", what))
 }
 
-// openRegular opens a file that is not one of the weights, and returns its size.
-func openRegular(path string) (*os.File, int64, error) {
-	info, err := os.Stat(path)
-	if err != nil {
-		return nil, 0, err
-	}
-	if err := checkRegular(path, info); err != nil {
-		return nil, 0, err
-	}
-	f, err := os.Open(path)
-	return f, info.Size(), err
-}
-
 // readHead returns enough of a file's start to tell what it is.
-func readHead(path string) ([]byte, error) {
-	f, size, err := openRegular(path)
+func readHead(dir directory, name string) ([]byte, error) {
+	f, err := dir.open(name)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	return readAt(f, 0, min(size, sniffBytes))
+	return readAt(f, 0, min(f.Size(), sniffBytes))
 }
 
-func readFile(path string, limit int64) ([]byte, error) {
-	f, size, err := openRegular(path)
+func readFile(dir directory, name string, limit int64) ([]byte, error) {
+	f, err := dir.open(name)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	if size > limit {
-		return nil, inFile(path, corrupt("the file's %d bytes are too large: the limit is %d", size, limit))
+	if f.Size() > limit {
+		return nil, inFile(dir.path(name), corrupt("the file's %d bytes are too large: the limit is %d", f.Size(), limit))
 	}
-	return readAt(f, 0, size)
+	return readAt(f, 0, f.Size())
 }
 
 // absent reports whether err says that a path leads to nothing.
@@ -61,11 +48,10 @@ func absent(err error) bool {
 		errors.Is(err, syscall.ELOOP) || errors.Is(err, syscall.ENAMETOOLONG)
 }
 
-// missingFiles describes those of names that are not in dir. It refuses any
-// that is there but is no regular file.
-func missingFiles(dir string, names []string) (missing []string, err error) {
+// missing refuses any of names that is there but is no regular file.
+func (d localDir) missing(names []string) (missing []string, err error) {
 	for _, name := range names {
-		path := filepath.Join(dir, name)
+		path := d.path(name)
 		info, err := os.Stat(path)
 		if err == nil {
 			err = checkRegular(path, info)

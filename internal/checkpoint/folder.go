@@ -10,25 +10,25 @@ import (
 
 // folder is what a directory holds, less hidden files.
 type folder struct {
-	dir        string
+	dir        directory
 	files      []string // regular files and broken links
 	special    []string // pipes, sockets and devices, which are never opened
 	subfolders []string
 }
 
-func readFolder(dir string) (*folder, error) {
-	entries, err := os.ReadDir(dir)
+func (d localDir) read() (*folder, error) {
+	entries, err := os.ReadDir(string(d))
 	if err != nil {
 		return nil, err
 	}
-	f := &folder{dir: dir}
+	f := &folder{dir: d}
 	for _, entry := range entries {
 		name, mode := entry.Name(), entry.Type()
 		if strings.HasPrefix(name, ".") {
 			continue
 		}
 		if mode == fs.ModeSymlink {
-			if target, err := os.Stat(filepath.Join(dir, name)); err == nil {
+			if target, err := os.Stat(d.path(name)); err == nil {
 				mode = target.Mode()
 			}
 		}
@@ -96,7 +96,7 @@ func (f *folder) choose() (*layout, error) {
 	}
 	best := f.narrow(all)
 	if len(best) > 1 {
-		return nil, inFile(f.dir, refuse("give the path of the one you want, or add an index if they are shards of one",
+		return nil, inFile(f.dir.String(), refuse("give the path of the one you want, or add an index if they are shards of one",
 			"the folder holds several models: %s", list(namesOf(best))))
 	}
 	l, err := best[0].layout(f.dir)
@@ -111,7 +111,7 @@ func (f *folder) choose() (*layout, error) {
 		used[name] = true
 	}
 	if ignored := slices.DeleteFunc(all, func(c *candidate) bool { return used[c.name] }); len(ignored) > 0 {
-		l.warnings = append(l.warnings, f.dir+": using "+best[0].name+" and ignoring "+list(namesOf(ignored)))
+		l.warnings = append(l.warnings, f.dir.String()+": using "+best[0].name+" and ignoring "+list(namesOf(ignored)))
 	}
 	return l, nil
 }

@@ -20,7 +20,7 @@ func isHubRepo(dir string) bool {
 func hubSnapshot(repo string) (string, error) {
 	const remedy = "give the folder of a snapshot, or download the model again"
 	snapshots := filepath.Join(repo, "snapshots")
-	ref, err := readFile(filepath.Join(repo, "refs", "main"), maxNameBytes)
+	ref, err := readFile(localDir(repo), "refs/main", maxNameBytes)
 	if err == nil {
 		commit := strings.TrimSpace(string(trimText(ref)))
 		if !staysInFolder(commit) || !isDir(filepath.Join(snapshots, commit)) {
@@ -31,7 +31,7 @@ func hubSnapshot(repo string) (string, error) {
 	if !absent(err) {
 		return "", err
 	}
-	found, err := readFolder(snapshots)
+	found, err := localDir(snapshots).read()
 	switch {
 	case err != nil:
 		return "", err

@@ -21,8 +21,9 @@ type index struct {
 	shardOf map[string]string // by tensor name
 }
 
-func readIndex(path string) (*index, error) {
-	data, err := readFile(path, maxIndexBytes)
+func readIndex(dir directory, name string) (*index, error) {
+	path := dir.path(name)
+	data, err := readFile(dir, name, maxIndexBytes)
 	if err != nil {
 		return nil, err
 	}

@@ -71,7 +71,7 @@ func (l *layout) checkDistinct(tensors []Tensor) error {
 			files = append(files, l.files[t.File])
 		}
 	}
-	return inFile(l.dir, refuse(sameModel, "duplicate tensor %q is in %s, and no index says which to use", name, list(files)))
+	return inFile(l.dir.String(), refuse(sameModel, "duplicate tensor %q is in %s, and no index says which to use", name, list(files)))
 }
 
 // obeyIndex drops the copies of tensors that the index places in another shard,

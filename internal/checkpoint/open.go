@@ -91,7 +91,7 @@ func (l *layout) read(ctx context.Context, open func(file int) (Source, error)) 
 			return nil, inFile(l.path(file), err)
 		}
 		if tensors.Add(int64(len(h.tensors))) > maxTensors {
-			return nil, inFile(l.dir, refuse(splitModel, "the model has more tensors than the limit of %d", maxTensors))
+			return nil, inFile(l.dir.String(), refuse(splitModel, "the model has more tensors than the limit of %d", maxTensors))
 		}
 		return h, nil
 	}

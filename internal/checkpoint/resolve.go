@@ -9,7 +9,7 @@ import (
 
 // layout is the files that make up one model.
 type layout struct {
-	dir      string
+	dir      directory
 	files    []string // relative to dir
 	index    *index   // or nil
 	stem     string   // what the files are called, if that names the model better than dir does
@@ -23,17 +23,19 @@ func resolve(path string) (*layout, error) {
 	if err != nil {
 		return nil, err
 	}
-	missing, err := missingFiles(l.dir, l.files)
-	switch {
-	case err != nil:
-		return nil, err
-	case len(missing) > 0:
-		return nil, inFile(l.dir, refuse("finish the download, or copy the rest into the folder",
-			"missing %d of %d weight files: %s", len(missing), len(l.files), list(missing)))
-	case l.index != nil:
-		return l, l.index.checkLinks()
+	if err := l.checkComplete(); err != nil || l.index == nil {
+		return l, err
 	}
-	return l, nil
+	return l, l.index.checkLinks()
+}
+
+func (l *layout) checkComplete() error {
+	missing, err := l.dir.missing(l.files)
+	if len(missing) == 0 {
+		return err
+	}
+	return inFile(l.dir.String(), refuse("finish the download, or copy the rest into the folder",
+		"missing %d of %d weight files: %s", len(missing), len(l.files), list(missing)))
 }
 
 func resolveAlone(path string) (*layout, error) {
@@ -48,7 +50,7 @@ func resolveAlone(path string) (*layout, error) {
 	if dir, err = cleanDir(dir); err != nil {
 		return nil, err
 	}
-	return &layout{dir: dir, files: []string{name}, stem: stemOf(name), alone: true}, nil
+	return &layout{dir: localDir(dir), files: []string{name}, stem: stemOf(name), alone: true}, nil
 }
 
 func cleanDir(dir string) (string, error) {
@@ -72,14 +74,14 @@ func locate(path string) (*layout, error) {
 		return nil, err
 	}
 	if name != "" {
-		return locateFile(dir, name)
+		return locateFile(localDir(dir), name)
 	}
 	if isHubRepo(dir) {
 		if dir, err = hubSnapshot(dir); err != nil {
 			return nil, err
 		}
 	}
-	f, err := readFolder(dir)
+	f, err := localDir(dir).read()
 	if err != nil {
 		return nil, err
 	}
@@ -88,8 +90,8 @@ func locate(path string) (*layout, error) {
 
 // locateFile widens a file to the model it belongs to: an index to its shards,
 // and a shard to its siblings.
-func locateFile(dir, name string) (*layout, error) {
-	head, err := readHead(filepath.Join(dir, name))
+func locateFile(dir directory, name string) (*layout, error) {
+	head, err := readHead(dir, name)
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +99,7 @@ func locateFile(dir, name string) (*layout, error) {
 	if s, ok := parseShard(name); looksLikeJSON(head) && !isWeightName(name) {
 		c.kind = indexFile
 	} else if ok && sniff(head) != "" {
-		f, err := readFolder(dir)
+		f, err := dir.read()
 		if err != nil {
 			return nil, err
 		}
@@ -120,14 +122,7 @@ func (l *layout) name() string {
 	if l.stem != "" {
 		return l.stem
 	}
-	dir, err := filepath.Abs(l.dir)
-	if err != nil || dir == "/" {
-		return "model"
-	}
-	if name, ok := hubName(dir); ok {
-		return name
-	}
-	return filepath.Base(dir)
+	return l.dir.modelName()
 }
 
-func (l *layout) path(file int) string { return filepath.Join(l.dir, l.files[file]) }
+func (l *layout) path(file int) string { return l.dir.path(l.files[file]) }
