@@ -13,9 +13,10 @@ import (
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/layout"
+	"github.com/tierstore/tierstore/internal/origin"
+	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/nvme"
-	"github.com/tierstore/tierstore/stats"
 )
 
 // TensorInfo describes a tensor, or a slice of one. Shape must not be modified.
@@ -75,7 +76,13 @@ type Group struct {
 
 // Inspect reads and validates a checkpoint's headers, with no store or device. The path is as for [Store.Load].
 func Inspect(ctx context.Context, path string) (*Info, error) {
-	src, err := openSource(ctx, path, false, nvme.Buffered, stats.New(nil))
+	return InspectWith(ctx, path, Options{})
+}
+
+// InspectWith is Inspect through the cache folder of opts, which keeps a remote model's headers.
+func InspectWith(ctx context.Context, path string, opts Options) (*Info, error) {
+	opts.Reads = nvme.Buffered
+	src, err := openSource(ctx, path, opts.reading(false, nil))
 	if err != nil {
 		return nil, err
 	}
@@ -88,10 +95,11 @@ type source struct {
 	*checkpoint.Checkpoint
 	path   string // absolute; empty for published weights
 	files  []sourceFile
+	remote *remote.Model         // nil for local files
 	byName func() map[string]int // not to be called until all have joined
 }
 
-// sourceFile is an [nvme.File] or an [nvme.Entry].
+// sourceFile is an [nvme.File], a [remote.File] or an [nvme.Entry].
 type sourceFile interface {
 	layout.File
 	Name() string
@@ -105,12 +113,11 @@ func newSource(ckpt *checkpoint.Checkpoint) *source {
 	return src
 }
 
-func openSource(ctx context.Context, path string, alone bool, mode nvme.Mode, c *stats.Counters) (*source, error) {
-	open := checkpoint.Open[*nvme.File]
-	if alone {
-		open = checkpoint.OpenAlone
+func openSource(ctx context.Context, path string, opts remote.Options) (*source, error) {
+	if origin.IsURL(path) {
+		return openRemote(ctx, path, opts)
 	}
-	ckpt, files, err := open(ctx, path, func(path string) (*nvme.File, error) { return nvme.Open(path, mode, c) })
+	ckpt, files, err := remote.OpenPath(ctx, path, opts)
 	if err != nil {
 		return nil, err
 	}

@@ -77,7 +77,8 @@ type group struct {
 
 // Load reads and validates a checkpoint's headers; weights move when they are
 // acquired. The path is a safetensors or GGUF file, any part of a split one, an
-// index, a folder, or a repository's folder in the Hugging Face cache.
+// index, a folder, or a repository's folder in the Hugging Face cache. It may also
+// be hf://org/name[@revision][/file] or, if package s3 is imported, s3://bucket/prefix.
 func (s *Store) Load(ctx context.Context, path string) (*Model, error) {
 	return s.LoadWith(ctx, path, LoadOptions{})
 }
@@ -88,7 +89,10 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 		return nil, err
 	}
 	defer s.calls.Done()
-	src, err := openSource(ctx, path, opts.Alone, s.opts.Reads, s.counters)
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.ctx, func() { cancel(context.Cause(s.ctx)) })() // Close must not wait for an origin
+	src, err := openSource(ctx, path, s.opts.reading(opts.Alone, s.counters))
 	if err != nil {
 		return nil, err
 	}
@@ -181,6 +185,7 @@ func (s *Store) register(m *Model, opts LoadOptions) error {
 		m.name = fmt.Sprintf("%s#%d", m.source.Name, n)
 	}
 	m.ctx, m.cancel = context.WithCancelCause(s.ctx)
+	m.source.endWith(m.ctx)
 	m.counters = s.counters.Model(m.name)
 	var blocks []*prefetch.Block
 	var groups []*prefetch.Group

@@ -15,6 +15,7 @@ import (
 
 func inspectCommand(con *console) *cobra.Command {
 	var r inspectReport
+	var cache cacheFlags
 	cmd := &cobra.Command{
 		Use:   "inspect PATH",
 		Short: "Show a checkpoint's groups, tensors and metadata",
@@ -23,13 +24,18 @@ lend. It reads no weights and opens no device. With --json it lists everything.`
 		Example: "  tierctl inspect /models/llama --tensors",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if r.Info, err = tiered.Inspect(cmd.Context(), args[0]); err != nil {
+			opts := tiered.Options{CacheDir: cache.dir, Logger: con.logger()}
+			if opts.CacheSize, err = cache.limitBytes(); err != nil {
+				return err
+			}
+			if r.Info, err = tiered.InspectWith(cmd.Context(), args[0], opts); err != nil {
 				return err
 			}
 			con.warn(r.Warnings...)
 			return con.print(r)
 		},
 	}
+	cache.define(cmd)
 	cmd.Flags().BoolVar(&r.showTensors, "tensors", false, "list every tensor too")
 	cmd.Flags().BoolVar(&r.showMetadata, "metadata", false, "list the metadata too")
 	return cmd

@@ -6,11 +6,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/nvme"
-	"github.com/tierstore/tierstore/stats"
 )
 
 func packCommand(con *console) *cobra.Command {
@@ -24,11 +23,11 @@ read, and is still needed. After an interruption, run pack again and it resumes.
 		Example: "  tierctl pack /models/llama",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			limit, err := flags.limitBytes()
+			opts, err := flags.reading(con)
 			if err != nil {
 				return err
 			}
-			r, err := packCheckpoint(cmd.Context(), con, args[0], nvme.CacheOptions{Dir: flags.dir, Limit: limit})
+			r, err := packCheckpoint(cmd.Context(), con, args[0], opts)
 			if err != nil {
 				return err
 			}
@@ -46,11 +45,8 @@ type packReport struct {
 	NewBytes int64 `json:"new_bytes"` // raw, of what was not packed before
 }
 
-func packCheckpoint(ctx context.Context, con *console, path string, opts nvme.CacheOptions) (report, error) {
-	counters := stats.New(nil)
-	ckpt, opened, err := checkpoint.Open(ctx, path, func(path string) (*nvme.File, error) {
-		return nvme.Open(path, opts.Mode, counters)
-	})
+func packCheckpoint(ctx context.Context, con *console, path string, opts remote.Options) (report, error) {
+	ckpt, opened, err := remote.OpenPath(ctx, path, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -60,7 +56,7 @@ func packCheckpoint(ctx context.Context, con *console, path string, opts nvme.Ca
 		defer f.Close()
 		files[i] = f
 	}
-	cache := nvme.NewCache(opts, counters)
+	cache := nvme.NewCache(opts.Cache, opts.Counters)
 	set := pack.Open(ctx, cache, ckpt.Tensors, files)
 	defer set.Close()
 

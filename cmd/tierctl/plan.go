@@ -10,6 +10,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/cuda"
 	"github.com/tierstore/tierstore/internal/forecast"
+	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/probe"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/tiered"
@@ -62,7 +63,7 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	if err != nil {
 		return nil, err
 	}
-	model, err := forecast.Open(ctx, path, device, f.packs())
+	model, err := f.forecast(ctx, path, device)
 	if err != nil {
 		return nil, err
 	}
@@ -145,7 +146,9 @@ func (f *planFlags) measureSpeeds(ctx context.Context, con *console, r *planRepo
 			con.warn(fmt.Sprintf("cannot measure the link: %v; give --link", err))
 		}
 	}
-	if r.Disk == 0 {
+	if r.Disk == 0 && origin.IsURL(files[0]) {
+		con.warn("a remote model has no file by which to measure the disk; give --disk")
+	} else if r.Disk == 0 {
 		if r.Disk, err = probe.DiskSpeed(ctx, files); err != nil && ctx.Err() == nil {
 			con.warn(fmt.Sprintf("cannot measure the disk: %v; give --disk", err))
 		}

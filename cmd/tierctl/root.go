@@ -75,17 +75,25 @@ func rootCommand(con *console) *cobra.Command {
 	root.PersistentFlags().BoolVar(&con.json, "json", false, "print one JSON value on standard output")
 	root.AddCommand(
 		benchCommand(con),
+		budgetCommand(con),
 		cacheCommand(con),
 		completionCommand(con),
 		demoCommand(con),
 		doctorCommand(con),
 		inspectCommand(con),
+		lsCommand(con),
 		packCommand(con),
 		planCommand(con),
+		pullCommand(con),
 		runCommand(con),
+		serveCommand(con),
 		simulateCommand(con),
+		topCommand(con),
+		statsCommand(con),
+		traceCommand(con),
 		verifyCommand(con),
 	)
+	root.AddCommand(modelCommands(con)...)
 	refuseUnknownTopics(root)
 	return root
 }

@@ -51,7 +51,7 @@ limits a pass, and what more memory would buy.`,
 				}
 				steady := r.Passes[min(warmPasses, passes):]
 				r.Verdict = judge(len(steady), total(steady).Seconds, r.Stats.Sub(r.warm), compute*time.Duration(r.groups))
-				if err := r.Verdict.advise(cmd.Context(), args[0], e.store.Device().Info(), flags.packs(), r.setup); err != nil {
+				if err := r.Verdict.advise(cmd.Context(), args[0], e.store.Device().Info(), &flags, r.setup); err != nil {
 					con.warn(fmt.Sprintf("cannot tell what more memory would buy: %v", err))
 				}
 				return cmd.Context().Err()
@@ -66,6 +66,7 @@ limits a pass, and what more memory would buy.`,
 	define(cmd, &passes, parseCount, "passes N", "how many times to go through the model (default 5)")
 	define(cmd, &compute, parseDuration, "compute DURATION", "device time to spend on each group, such as 2ms (default none)")
 	defineMetrics(cmd, &metrics)
+	cmd.Flags().StringVar(&flags.socket, "socket", "", "open a control socket at `FILE`, for stats, ls and top (default none)")
 	defineLogStats(cmd, &flags.logEvery)
 	return cmd
 }

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -10,11 +11,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/nvme"
-	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -50,12 +51,13 @@ func (f *storeFlags) definePack(cmd *cobra.Command, usage string) {
 	cmd.Flags().BoolVar(&f.pack, "pack", false, usage)
 }
 
-// packs returns the cache folder for a forecast, or nil without --pack.
-func (f *storeFlags) packs() *nvme.Cache {
-	if !f.pack {
-		return nil
+// forecast lays out the checkpoint at path as a store with these flags would.
+func (f *storeFlags) forecast(ctx context.Context, path string, device vram.Info) (*forecast.Model, error) {
+	limit, err := f.cache.limitBytes()
+	if err != nil {
+		return nil, err
 	}
-	return nvme.NewCache(nvme.CacheOptions{Dir: f.cache.dir}, stats.New(nil))
+	return forecast.Open(ctx, path, device, nvme.CacheOptions{Dir: f.cache.dir, Limit: limit}, f.pack)
 }
 
 func (f *storeFlags) defineDevice(cmd *cobra.Command, usage string) {

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
+	"github.com/tierstore/tierstore/internal/origin/remote"
 )
 
 // writeTwoLayers writes a checkpoint whose tensors each take more than one piece.
@@ -27,7 +28,7 @@ func writeTwoLayers(t *testing.T) (path string) {
 
 func TestVerifyNamesTheTensorThatDiffers(t *testing.T) {
 	ctx, path := t.Context(), writeTwoLayers(t)
-	files, err := openPlain(ctx, path)
+	files, err := openPlain(ctx, path, remote.Options{})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -7,7 +7,6 @@ import (
 
 	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -90,11 +89,11 @@ func judge(n int, seconds float64, s stats.Snapshot, compute time.Duration) *ver
 
 // advise forecasts the budgets worth having: the RAM that silences a disk that is the limit, the
 // top tier in which nothing streams, and one halfway there.
-func (v *verdict) advise(ctx context.Context, path string, device vram.Info, packs *nvme.Cache, s setup) error {
+func (v *verdict) advise(ctx context.Context, path string, device vram.Info, flags *storeFlags, s setup) error {
 	if v.Limit == limitCompute || v.Limit == limitUnknown || v.speeds == (forecast.Speeds{}) {
 		return nil
 	}
-	model, err := forecast.Open(ctx, path, device, packs)
+	model, err := flags.forecast(ctx, path, device)
 	if err != nil {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/origin"
+	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/tiered"
@@ -32,7 +34,11 @@ a plain read of the files. With --json it lists each tensor's SHA-256.`,
 						return err
 					}
 				}
-				files, err := openPlain(cmd.Context(), args[0])
+				opts, err := flags.cache.reading(con)
+				if err != nil {
+					return err
+				}
+				files, err := openPlain(cmd.Context(), args[0], opts)
 				if err != nil {
 					return err
 				}
@@ -77,8 +83,9 @@ func (r verifyReport) render(p *page) {
 }
 
 // plainFiles reads a checkpoint through os.File, sharing only the header parser with the store.
+// A remote one has no plain files, so it is opened a second time.
 type plainFiles struct {
-	files   []plainFile
+	files   []checkpoint.Source
 	tensors map[string]*checkpoint.Tensor
 }
 
@@ -89,15 +96,30 @@ type plainFile struct {
 
 func (f plainFile) Size() int64 { return f.size }
 
-func openPlain(ctx context.Context, path string) (*plainFiles, error) {
-	ckpt, files, err := checkpoint.Open(ctx, path, func(path string) (plainFile, error) {
-		info, err := os.Stat(path)
-		if err != nil {
-			return plainFile{}, err
-		}
-		f, err := os.Open(path)
-		return plainFile{f, info.Size()}, err
-	})
+func openPlainFile(path string) (checkpoint.Source, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	f, err := os.Open(path)
+	return plainFile{f, info.Size()}, err
+}
+
+func openOriginals(ctx context.Context, path string, opts remote.Options) (*checkpoint.Checkpoint, []checkpoint.Source, error) {
+	if !origin.IsURL(path) {
+		return checkpoint.Open(ctx, path, openPlainFile)
+	}
+	opts.Logger = nil // the store gives the same warnings
+	ckpt, opened, err := remote.OpenPath(ctx, path, opts)
+	files := make([]checkpoint.Source, len(opened))
+	for i, f := range opened {
+		files[i] = f
+	}
+	return ckpt, files, err
+}
+
+func openPlain(ctx context.Context, path string, opts remote.Options) (*plainFiles, error) {
+	ckpt, files, err := openOriginals(ctx, path, opts)
 	if err != nil {
 		return nil, err
 	}

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/layout"
+	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
@@ -33,19 +33,17 @@ type step struct {
 }
 
 // Open reads a checkpoint's headers and lays it out for a device, which need not exist.
-// With a cache folder it forecasts packing, by what that holds or else by an estimate.
-func Open(ctx context.Context, path string, device vram.Info, packs *nvme.Cache) (*Model, error) {
-	counters := stats.New(nil)
-	ckpt, files, err := checkpoint.Open(ctx, path, func(path string) (*nvme.File, error) {
-		return nvme.Open(path, nvme.Buffered, counters)
-	})
+// If packed, it forecasts packing, by what the cache folder holds or else by an estimate.
+func Open(ctx context.Context, path string, device vram.Info, cache nvme.CacheOptions, packed bool) (*Model, error) {
+	cache.Mode = nvme.Buffered
+	ckpt, files, err := remote.OpenPath(ctx, path, remote.Options{Cache: cache})
 	if err != nil {
 		return nil, err
 	}
 	m := &Model{Name: ckpt.Name, Warnings: ckpt.Warnings, device: device}
 	groups, err := layout.Derive(ckpt.Tensors)
-	if packs != nil {
-		m.packedShare = packedShare(ctx, packs, ckpt.Tensors, files)
+	if packed {
+		m.packedShare = packedShare(ctx, nvme.NewCache(cache, stats.New(nil)), ckpt.Tensors, files)
 	}
 	for _, f := range files {
 		m.Files, err = append(m.Files, f.Name()), errors.Join(err, f.Close())

@@ -5,12 +5,13 @@ import (
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/codec"
+	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/nvme"
 )
 
-func packedShare(ctx context.Context, cache *nvme.Cache, tensors []checkpoint.Tensor, files []*nvme.File) float64 {
+func packedShare(ctx context.Context, cache *nvme.Cache, tensors []checkpoint.Tensor, files []remote.Source) float64 {
 	sources := make([]pack.File, len(files))
 	for i, f := range files {
 		sources[i] = f

@@ -58,3 +58,11 @@ func Open(ctx context.Context, url string) (Origin, error) {
 	}
 	return nil, fmt.Errorf("%w: %.20s:// is not supported; give a local path, hf://org/name[@revision][/file] or s3://bucket/prefix", ErrURL, scheme)
 }
+
+// Keeper is an Origin whose own client may have left files on this machine. They are only read.
+type Keeper interface {
+	// Kept returns the path at which that client would keep o.
+	Kept(o Object) string
+	// ListKept is List for what that client last downloaded, and needs no network.
+	ListKept() (objects []Object, file string)
+}

@@ -1,0 +1,7 @@
+// Package hub reads models from the Hugging Face hub. Importing it registers
+// hf://org/name[@revision][/file].
+//
+// It takes the settings of the hub's Python client, and reads that client's
+// cache without ever writing there. The token goes to the endpoint alone, and
+// neither it nor a signed address is put in an error.
+package hub

@@ -1,0 +1,90 @@
+package hub
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"regexp"
+
+	"github.com/tierstore/tierstore/internal/origin"
+)
+
+const (
+	maxPageBytes = 64 << 20
+	maxPages     = 1000
+)
+
+var nextPattern = regexp.MustCompile(`<([^>]+)>\s*;\s*rel="?next"?`)
+
+// treeEntry is a file or folder, as the tree route lists it.
+type treeEntry struct {
+	Type, Path string
+	Size       int64
+	LFS        struct{ OID string } // the SHA-256, or asterisks in a gated repository
+}
+
+func (r *repo) List(ctx context.Context) (objects []origin.Object, file string, err error) {
+	commit, err := r.pin(ctx)
+	if err != nil {
+		return nil, "", err
+	}
+	page := r.address("api/models/" + r.id + "/tree/" + commit)
+	page.RawQuery = "recursive=true&expand=false"
+	for range maxPages {
+		var entries []treeEntry
+		header, err := r.getJSON(ctx, page, &entries)
+		if err != nil {
+			return nil, "", err
+		}
+		for _, e := range entries {
+			if e.Type == "file" {
+				objects = append(objects, origin.Object{Name: e.Path, Size: e.Size, Version: commit, SHA256: sha256Pattern.FindString(e.LFS.OID)})
+			}
+		}
+		link := nextPattern.FindStringSubmatch(header.Get("Link"))
+		if link == nil {
+			return objects, r.file, nil
+		}
+		next, err := url.Parse(link[1])
+		if err != nil {
+			break
+		}
+		page.RawQuery = next.RawQuery // a mirror may pass on the hub's own host
+	}
+	return nil, "", errors.New("the hub's listing does not come to an end; check HF_ENDPOINT")
+}
+
+// pin returns the commit that the revision stands for.
+func (r *repo) pin(ctx context.Context) (string, error) {
+	if commitPattern.MatchString(r.revision) {
+		return r.revision, nil
+	}
+	var info struct{ SHA string }
+	if _, err := r.getJSON(ctx, r.address("api/models/"+r.id+"/revision/"+url.PathEscape(r.revision)), &info); err != nil {
+		return "", err
+	}
+	if !commitPattern.MatchString(info.SHA) {
+		return "", fmt.Errorf("%s names no commit for the revision; check that HF_ENDPOINT is a hub", r.endpoint.Host)
+	}
+	return info.SHA, nil
+}
+
+func (r *repo) getJSON(ctx context.Context, address *url.URL, into any) (http.Header, error) {
+	resp, err := r.follow(ctx, address, "")
+	if err != nil {
+		return nil, err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return nil, r.refusal(resp)
+	}
+	body, err := io.ReadAll(io.LimitReader(resp.Body, maxPageBytes))
+	if err != nil || json.Unmarshal(body, into) != nil {
+		return nil, origin.Transient{Err: fmt.Errorf("the answer of %s is cut short, or is not a hub's", r.endpoint.Host)}
+	}
+	return resp.Header, nil
+}

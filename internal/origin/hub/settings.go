@@ -1,0 +1,58 @@
+package hub
+
+import (
+	"cmp"
+	"fmt"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/tierstore/tierstore/internal/origin"
+)
+
+// settings are those of huggingface_hub, under its names and in its order of precedence.
+type settings struct {
+	endpoint *url.URL
+	token    string
+	cacheDir string
+	offline  bool
+}
+
+func readSettings() (settings, error) {
+	endpoint, err := url.Parse(strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/"))
+	if err != nil || endpoint.Scheme != "https" && endpoint.Scheme != "http" || endpoint.Host == "" || endpoint.User != nil || endpoint.RawQuery != "" {
+		return settings{}, fmt.Errorf("%w: HF_ENDPOINT must be like https://host[/path], with no password or query; give a token in HF_TOKEN", origin.ErrURL)
+	}
+	endpoint.Path = cmp.Or(endpoint.Path, "/")
+	home := cmp.Or(os.Getenv("HF_HOME"), filepath.Join(cmp.Or(os.Getenv("XDG_CACHE_HOME"), "~/.cache"), "huggingface"))
+	s := settings{
+		endpoint: endpoint,
+		cacheDir: expand(cmp.Or(os.Getenv("HF_HUB_CACHE"), os.Getenv("HUGGINGFACE_HUB_CACHE"), filepath.Join(home, "hub"))),
+		offline:  isTrue(cmp.Or(os.Getenv("HF_HUB_OFFLINE"), os.Getenv("TRANSFORMERS_OFFLINE"))),
+	}
+	if isTrue(os.Getenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
+		return s, nil
+	}
+	if s.token = strings.TrimSpace(cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))); s.token == "" {
+		saved, _ := os.ReadFile(expand(cmp.Or(os.Getenv("HF_TOKEN_PATH"), filepath.Join(home, "token")))) // public models need none
+		s.token = strings.TrimSpace(string(saved))
+	}
+	if strings.ContainsFunc(s.token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return s, fmt.Errorf("%w: the token holds spaces or characters that no token has; correct HF_TOKEN, or run `hf auth login`", origin.ErrDenied)
+	}
+	return s, nil
+}
+
+func isTrue(value string) bool {
+	return slices.Contains([]string{"1", "ON", "YES", "TRUE"}, strings.ToUpper(value))
+}
+
+// expand resolves a leading ~, and variables.
+func expand(path string) string {
+	if home, err := os.UserHomeDir(); err == nil && (path == "~" || strings.HasPrefix(path, "~/")) {
+		path = home + path[1:]
+	}
+	return os.Expand(path, func(name string) string { return cmp.Or(os.Getenv(name), "$"+name) })
+}

@@ -1,0 +1,124 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"log/slog"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/origin"
+	_ "github.com/tierstore/tierstore/internal/origin/hub" // it needs no SDK, so every program has it
+	"github.com/tierstore/tierstore/internal/text"
+	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/stats"
+)
+
+// Options say how a checkpoint is read. The zero value works.
+type Options struct {
+	Cache    nvme.CacheOptions // its Mode is also that of local files
+	Counters *stats.Counters
+	Logger   *slog.Logger
+	Alone    bool // as for [checkpoint.OpenAlone]
+}
+
+// Model is a checkpoint at an origin, pinned to one version of each file. To close it, close its files.
+type Model struct {
+	*checkpoint.Checkpoint
+	Files []*File
+
+	opts    Options
+	root    string // the URL that the objects' names follow
+	origin  origin.Origin
+	retrier *origin.Retrier
+	cache   *nvme.Cache
+	gate    gate
+
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+
+	started, flying atomic.Int64 // flights
+	warnUncached    sync.Once
+}
+
+// Open pins the model at url, and reads its index and headers. ctx covers only that.
+func Open(ctx context.Context, url string, opts Options) (*Model, error) {
+	opts.Counters = cmp.Or(opts.Counters, stats.New(nil))
+	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	m := &Model{opts: opts, cache: nvme.NewCache(opts.Cache, opts.Counters)}
+	var err error
+	if m.origin, err = origin.Open(ctx, url); err == nil {
+		m.retrier, err = origin.NewRetrier(m.origin, opts.Counters)
+	}
+	if err != nil {
+		return nil, failure{err: err} // without the URL, which may be a signed one
+	}
+	url = strings.TrimRight(url, "/")
+	list, warnings, err := m.list(ctx, url)
+	if err != nil {
+		return nil, cmp.Or(context.Cause(ctx), error(failure{url, err}))
+	}
+
+	m.ctx, m.cancel = context.WithCancelCause(context.Background())
+	stop := context.AfterFunc(ctx, func() { m.Cancel(context.Cause(ctx)) })
+	err = m.readHeaders(ctx, url, list)
+	if !stop() {
+		err = context.Cause(ctx)
+	}
+	if err != nil {
+		for _, f := range m.Files {
+			_ = f.Close() // only read from, and err says more
+		}
+		return nil, err
+	}
+	m.Warnings = append(warnings, m.Warnings...)
+	return m, nil
+}
+
+func (m *Model) readHeaders(ctx context.Context, url string, list listing) (err error) {
+	m.root = strings.TrimSuffix(url, "/"+list.File)
+	_, name, _ := strings.Cut(m.root, "://")
+	name, _, _ = strings.Cut(name, "@")
+	tree := checkpoint.Listing{Root: m.root, Name: name, Path: list.File, Alone: m.opts.Alone}
+	objects := make(map[string]origin.Object, len(list.Objects))
+	for _, o := range list.Objects {
+		if fs.ValidPath(o.Name) && o.Name != "." && o.Size >= 0 {
+			tree.Files, objects[o.Name] = append(tree.Files, o.Name), o
+		}
+	}
+	m.Checkpoint, m.Files, err = checkpoint.OpenListed(ctx, tree, func(name string) (*File, error) {
+		return m.newFile(objects[name]), nil
+	})
+	return err
+}
+
+// Cancel makes reads that wait for the origin fail with cause, now and from now on.
+func (m *Model) Cancel(cause error) { m.cancel(cause) }
+
+// isUncacheable reports whether err says that the cache folder cannot take an entry.
+func isUncacheable(err error) bool {
+	return errors.Is(err, nvme.ErrCacheFull) || errors.Is(err, nvme.ErrCacheUnwritable) || errors.Is(err, nvme.ErrCacheVersion)
+}
+
+// ErrOrigin is matched by every failure of an origin.
+var ErrOrigin = errors.New("the model's origin failed")
+
+// failure is an origin's error about a model or file.
+type failure struct {
+	subject string
+	err     error
+}
+
+func (f failure) Error() string {
+	return text.Safe(strings.TrimPrefix(f.subject+": "+f.err.Error(), ": "))
+}
+
+func (f failure) Unwrap() error { return f.err }
+
+func (f failure) Is(target error) bool {
+	return target == ErrOrigin || target == nvme.ErrChanged && errors.Is(f.err, origin.ErrChanged)
+}

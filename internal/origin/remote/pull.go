@@ -1,0 +1,92 @@
+package remote
+
+import (
+	"context"
+	"fmt"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/nvme"
+)
+
+// parallelChecks is how many files are hashed at once.
+const parallelChecks = 4
+
+// Pull brings all of the model into the cache folder, behind any reads, and
+// checks the published hashes. Several goroutines tell progress of further
+// bytes, those that were there already included, up to the files' total size.
+func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
+	if err := m.checkRoom(ctx); err != nil {
+		return err
+	}
+	all, ctx := errgroup.WithContext(ctx)
+	checks, fetches := make(chan struct{}, parallelChecks), make(chan struct{}, maxRequests+maxRequests/4)
+	// run starts work once one of the slots is free.
+	run := func(slots chan struct{}, work func() error) {
+		select {
+		case slots <- struct{}{}:
+			all.Go(func() error {
+				defer func() { <-slots }()
+				return work()
+			})
+		case <-ctx.Done():
+			all.Go(func() error { return context.Cause(ctx) })
+		}
+	}
+	for _, f := range m.Files {
+		missing := f.survey(ctx, progress)
+		if f.needsCheck(ctx) { // the hash follows the pieces as they arrive
+			run(checks, func() error { return f.check(ctx, f.usePulled) })
+		}
+		for _, piece := range missing {
+			run(fetches, func() error {
+				err := f.fetch(piece, false).wait(ctx)
+				if err == nil {
+					progress(f.pieceLen(piece))
+				}
+				return err
+			})
+			if ctx.Err() != nil {
+				break
+			}
+		}
+	}
+	return all.Wait()
+}
+
+// survey returns the pieces that must be fetched, and tells progress of the others.
+func (f *File) survey(ctx context.Context, progress func(bytes int64)) (missing []int) {
+	for piece := range f.pieces {
+		if f.kept != nil || f.useCached(ctx, piece, func(*nvme.Entry) error { return nil }) == nil {
+			progress(f.pieceLen(piece))
+		} else {
+			missing = append(missing, piece)
+		}
+	}
+	return missing
+}
+
+func (f *File) usePulled(ctx context.Context, piece int, use func(*nvme.Entry) error) error {
+	if err := f.useCached(ctx, piece, use); !isMiss(err) {
+		return err
+	}
+	return f.useFetched(ctx, piece, false, use)
+}
+
+// checkRoom refuses a pull whose last pieces would evict its first.
+func (m *Model) checkRoom(ctx context.Context) error {
+	const perEntry = 16 << 10 // more than its header and checksums take
+	var need float64          // which no listing can overflow
+	for _, f := range m.Files {
+		if f.kept == nil {
+			need += float64(f.Size()) + float64(f.pieces+2)*perEntry
+		}
+	}
+	folder, err := m.cache.List(ctx)
+	if err != nil || need <= float64(folder.Limit) {
+		return err
+	}
+	return fmt.Errorf("%w: %s needs %s, but %s may hold %s; raise the cache-size option, free some of the disk, or use the model without pulling it",
+		nvme.ErrCacheFull, m.Name, size.FormatUp(int64(min(need, 1<<62))), folder.Dir, size.Format(folder.Limit))
+}
