@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -69,15 +70,18 @@ func (f *topFlags) run(ctx context.Context, con *console) error {
 }
 
 // fetch connects anew each time, and so finds a store that was restarted.
-func (f *topFlags) fetch(ctx context.Context) (tiered.Status, error) {
+func (f *topFlags) fetch(ctx context.Context) (status tiered.Status, err error) {
 	ctx, cancel := context.WithTimeout(ctx, topPatience)
 	defer cancel()
 	c, err := dial(ctx, f.socket)
-	if err != nil {
-		return tiered.Status{}, err
+	if err == nil {
+		defer c.Close()
+		status, err = c.status(ctx)
 	}
-	defer c.Close()
-	return c.status(ctx)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("no answer in %v from %s; see whether its process is stopped", topPatience, cmp.Or(f.socket, tiered.DefaultSocket()))
+	}
+	return status, err
 }
 
 // isScreen reports whether w is a terminal that can move its cursor.

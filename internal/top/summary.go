@@ -193,8 +193,11 @@ func bandwidth(bytes uint64, over time.Duration) string {
 
 // brief returns d without the digits that nobody reads.
 func brief(d time.Duration) string {
-	if d >= time.Minute {
+	switch {
+	case d >= time.Minute:
 		return d.Round(time.Second).String()
+	case d < time.Second:
+		return d.Round(time.Millisecond).String()
 	}
 	return fmt.Sprintf("%.1fs", d.Seconds())
 }
