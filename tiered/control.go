@@ -49,6 +49,7 @@ func makePrivate(dir string) error {
 
 // errorCodes carry the sentinels across the socket.
 var errorCodes = control.Codes{
+	{Name: "device_lost", Err: ErrDeviceLost},
 	{Name: "not_found", Err: ErrNotFound},
 	{Name: "argument", Err: ErrArgument},
 	{Name: "closed", Err: ErrClosed},

@@ -7,6 +7,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/internal/trace"
@@ -22,7 +23,7 @@ func (s *Store) serveStats(_ context.Context, _ *control.Session, p wire.StatsPa
 }
 
 func (s *Store) serveLoad(ctx context.Context, _ *control.Session, p wire.LoadParams) (ModelStatus, error) {
-	if !filepath.IsAbs(p.Path) {
+	if !filepath.IsAbs(p.Path) && !origin.IsURL(p.Path) {
 		return ModelStatus{}, fmt.Errorf("%w: the path %s is relative, and the store has a working folder of its own", ErrArgument, quote(p.Path))
 	}
 	m, err := s.LoadWith(ctx, p.Path, LoadOptions{Name: p.Name, Priority: p.Priority})

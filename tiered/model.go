@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/tierstore/tierstore/internal/layout"
+	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/prefetch"
@@ -96,7 +97,9 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 	if err != nil {
 		return nil, err
 	}
-	src.path, _ = filepath.Abs(path) // only to be shown
+	if src.path = path; !origin.IsURL(path) {
+		src.path, _ = filepath.Abs(path) // only to be shown
+	}
 	return s.adopt(ctx, src, opts)
 }
 

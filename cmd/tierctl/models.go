@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
 )
@@ -44,8 +45,10 @@ func loadCommand(con *console) *cobra.Command {
 	cmd.Flags().StringVar(&params.Name, "name", "", "the model's `NAME` in the store (default from the path)")
 	cmd.Flags().IntVar(&params.Priority, "priority", 0, "weights of a lower priority are evicted first")
 	return onStore(cmd, func(ctx context.Context, c *client, args []string) (err error) {
-		if params.Path, err = filepath.Abs(args[0]); err != nil {
-			return err
+		if params.Path = args[0]; !origin.IsURL(args[0]) {
+			if params.Path, err = filepath.Abs(args[0]); err != nil {
+				return err
+			}
 		}
 		return c.changeModel(ctx, con, wire.Load, params)
 	})

@@ -33,7 +33,7 @@ type StatsParams struct {
 
 // LoadParams are for Load.
 type LoadParams struct {
-	Path     string `json:"path"` // absolute
+	Path     string `json:"path"` // absolute, or a URL
 	Name     string `json:"name,omitempty"`
 	Priority int    `json:"priority,omitempty"`
 }
