@@ -20,6 +20,7 @@ type storeOptions struct {
 	Pack      bool   `json:"pack"`
 	Reads     string `json:"reads"`
 	Trace     string `json:"trace"`
+	Socket    socket `json:"socket"`
 }
 
 var readModes = map[string]nvme.Mode{"": nvme.Auto, "nomap": nvme.NoMap, "auto": nvme.Auto, "buffered": nvme.Buffered}
@@ -35,9 +36,22 @@ func (o *storeOptions) tiered() (tiered.Options, error) {
 	}
 	ram, err := o.ram()
 	return tiered.Options{
-		Device: o.Device, VRAM: o.VRAM.Bytes, RAM: ram, Reads: reads,
+		Device: o.Device, VRAM: o.VRAM.Bytes, RAM: ram, Reads: reads, Socket: string(o.Socket),
 		Pack: o.Pack, CacheDir: o.CacheDir, CacheSize: o.CacheSize.Bytes,
 	}, err
+}
+
+// socket is a path, or true for the default one.
+type socket string
+
+func (s *socket) UnmarshalJSON(data []byte) error {
+	switch text := string(data); {
+	case text == "true":
+		*s = socket(tiered.DefaultSocket())
+	case text != "false" && json.Unmarshal(data, (*string)(s)) != nil:
+		return errors.New("socket is a path, or true for the default one")
+	}
+	return nil
 }
 
 type budgets struct {

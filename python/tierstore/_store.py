@@ -44,6 +44,7 @@ class Store:
     The device is "auto", "cuda", "cuda:N", "cpu" (or "none") or "sim". Sizes are bytes, or text such as "8GiB" or
     "50%". Memory is taken only as weights are acquired. `trace` names a file to record for `tierctl simulate`.
     With `pack`, BF16 weights move in a lossless form of two thirds their size, kept in the cache folder.
+    `socket` lets `tierctl` inspect and steer the store: a path, or True for where it looks by default.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Store:
         trace: Path | None = None,
         *,
         pack: bool = False,
+        socket: Path | bool | None = None,
         reads: Literal["nomap", "auto", "buffered"] = "auto",
     ) -> None:
         options = {
@@ -67,6 +69,7 @@ class Store:
             "cache_size": cache_size,
             "trace": _absolute(trace),
             "pack": bool(pack),
+            "socket": _socket(socket),
             "reads": reads,
         }
         self._handle = Handle()
@@ -208,6 +211,12 @@ def _device_name(device: str | int | torch.device) -> str:
 
 def _absolute(path: Path | None) -> str | None:
     return None if path is None else os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+
+
+def _socket(socket: Path | bool | None) -> str | bool:
+    if socket is True:
+        return _absolute(os.environ.get("TIERSTORE_SOCKET") or None) or True
+    return _absolute(socket or None) or False
 
 
 def _end_trace(reference: weakref.ref[Store]) -> None:
