@@ -18,8 +18,11 @@ import (
 type Options struct {
 	// Device must be a GPU or the simulator, with room for the model.
 	Device vram.Device
-	// Path is the checkpoint.
+	// Path is the checkpoint. A remote one is pulled first, and has no warm, packed or cold benchmark.
 	Path string
+	// CacheDir and CacheSize are as in [tiered.Options], for a remote checkpoint.
+	CacheDir  string
+	CacheSize int64
 	// Rounds is how many times each figure is measured. The default is five.
 	Rounds int
 	// Only names the benchmarks to run. The default is all of [Names].
@@ -99,7 +102,7 @@ func Run(ctx context.Context, opts Options) (_ *Report, err error) {
 	}
 	s := &suite{Options: opts}
 	s.Rounds = max(cmp.Or(s.Rounds, 5), 1)
-	if s.info, err = tiered.Inspect(ctx, opts.Path); err != nil {
+	if s.info, err = tiered.InspectWith(ctx, opts.Path, tiered.Options{CacheDir: opts.CacheDir, CacheSize: opts.CacheSize}); err != nil {
 		return nil, err
 	}
 	s.report = Report{device.Name, device.Model, runtime.GOMAXPROCS(0), s.info.Name, s.info.Bytes, s.Rounds, nil}
@@ -111,8 +114,11 @@ func Run(ctx context.Context, opts Options) (_ *Report, err error) {
 			err = errors.Join(err, s.link.Close())
 		}
 	}()
+	if err := s.pull(ctx); err != nil {
+		return nil, err
+	}
 	for _, b := range benchmarks {
-		if len(opts.Only) > 0 && !slices.Contains(opts.Only, b.name) {
+		if len(opts.Only) > 0 && !slices.Contains(opts.Only, b.name) || !s.canRun(b.name) {
 			continue
 		}
 		if opts.Progress != nil {

@@ -98,7 +98,9 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 		return nil, err
 	}
 	if src.path = path; !origin.IsURL(path) {
+		if src.path = path; src.remote == nil {
 		src.path, _ = filepath.Abs(path) // only to be shown
+	}
 	}
 	return s.adopt(ctx, src, opts)
 }

@@ -56,6 +56,10 @@ drops the model's files from the page cache.`,
 					return err
 				}
 			}
+			opts.CacheDir = flags.cache.dir
+			if opts.CacheSize, err = flags.cache.limitBytes(); err != nil {
+				return err
+			}
 			opts.Progress = func(name string) { con.notef("measuring %s on %s", name, opts.Device.Info().Name) }
 			report, err := bench.Run(cmd.Context(), opts)
 			if err != nil {
@@ -66,6 +70,7 @@ drops the model's files from the page cache.`,
 	}
 	flags.defineDevice(cmd, "auto, cuda:N or sim (default auto)")
 	define(cmd, &flags.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, such as 25GB/s (default unlimited)")
+	flags.cache.define(cmd)
 	define(cmd, &opts.Rounds, parseCount, "rounds N", "how many times to measure each figure (default 5)")
 	define(cmd, &opts.Only, parseBenchmarks, "only NAMES", "benchmarks to run, of "+strings.Join(bench.Names(), ",")+" (default all)", bench.Names()...)
 	cmd.Flags().StringVar(&reference, "write-reference", "", "write the reference model to a new `FOLDER`, and measure nothing")

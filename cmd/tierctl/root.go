@@ -121,7 +121,7 @@ func noArgs(cmd *cobra.Command, args []string) error {
 // onePath accepts the arguments of a command that takes a checkpoint.
 func onePath(cmd *cobra.Command, args []string) error {
 	if len(args) != 1 {
-		return fmt.Errorf("%s takes one PATH, a checkpoint's file or folder, but got %d", cmd.Name(), len(args))
+		return fmt.Errorf("%s takes one PATH, a checkpoint's file, folder or URL, but got %d", cmd.Name(), len(args))
 	}
 	return nil
 }
