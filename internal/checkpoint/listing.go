@@ -132,7 +132,7 @@ type watchedSource struct {
 func (s watchedSource) ReadAt(p []byte, off int64) (int, error) {
 	n, err := s.Source.ReadAt(p, off)
 	if n < len(p) {
-		s.tree.failure = cmp.Or(s.tree.failure, err)
+		s.tree.failure = cmp.Or(s.tree.failure, inFile(s.Name(), err))
 	}
 	return n, err
 }

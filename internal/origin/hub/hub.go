@@ -19,6 +19,7 @@ type repo struct {
 	settings
 	id, revision, file string
 
+	pages  sync.Map // by address, the pages listed so far
 	signed sync.Map // by origin.Object, the *url.URL to which the hub last sent us for it
 }
 

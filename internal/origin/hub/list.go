@@ -18,7 +18,7 @@ const (
 	maxPages     = 1000
 )
 
-var nextPattern = regexp.MustCompile(`<([^>]+)>\s*;\s*rel="?next"?`)
+var nextPattern = regexp.MustCompile(`<[^>?]*\?([^>]+)>\s*;\s*rel="?next"?`)
 
 // treeEntry is a file or folder, as the tree route lists it.
 type treeEntry struct {
@@ -32,30 +32,47 @@ func (r *repo) List(ctx context.Context) (objects []origin.Object, file string, 
 	if err != nil {
 		return nil, "", err
 	}
-	page := r.address("api/models/" + r.id + "/tree/" + commit)
-	page.RawQuery = "recursive=true&expand=false"
+	query := "recursive=true&expand=false"
 	for range maxPages {
-		var entries []treeEntry
-		header, err := r.getJSON(ctx, page, &entries)
+		p, err := r.page(ctx, commit, query)
 		if err != nil {
 			return nil, "", err
 		}
-		for _, e := range entries {
-			if e.Type == "file" {
-				objects = append(objects, origin.Object{Name: e.Path, Size: e.Size, Version: commit, SHA256: sha256Pattern.FindString(e.LFS.OID)})
-			}
-		}
-		link := nextPattern.FindStringSubmatch(header.Get("Link"))
-		if link == nil {
+		if objects, query = append(objects, p.objects...), p.next; query == "" {
 			return objects, r.file, nil
 		}
-		next, err := url.Parse(link[1])
-		if err != nil {
-			break
-		}
-		page.RawQuery = next.RawQuery // a mirror may pass on the hub's own host
 	}
 	return nil, "", errors.New("the hub's listing does not come to an end; check HF_ENDPOINT")
+}
+
+// page is part of a commit's listing.
+type page struct {
+	objects []origin.Object
+	next    string // only the query, since a mirror may pass on the hub's own host
+}
+
+// page remembers its results, so that a listing that is tried again does not start over.
+func (r *repo) page(ctx context.Context, commit, query string) (p page, err error) {
+	address := r.address("api/models/" + r.id + "/tree/" + commit)
+	address.RawQuery = query
+	if known, ok := r.pages.Load(address.String()); ok {
+		return known.(page), nil
+	}
+	var entries []treeEntry
+	header, err := r.getJSON(ctx, address, &entries)
+	if err != nil {
+		return p, err
+	}
+	for _, e := range entries {
+		if e.Type == "file" {
+			p.objects = append(p.objects, origin.Object{Name: e.Path, Size: e.Size, Version: commit, SHA256: sha256Pattern.FindString(e.LFS.OID)})
+		}
+	}
+	if link := nextPattern.FindStringSubmatch(header.Get("Link")); link != nil {
+		p.next = link[1]
+	}
+	r.pages.Store(address.String(), p)
+	return p, nil
 }
 
 // pin returns the commit that the revision stands for.

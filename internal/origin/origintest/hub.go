@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -151,7 +152,7 @@ func (h *Hub) resolve(w http.ResponseWriter, r *http.Request) {
 	case !found:
 		refuse(w, http.StatusNotFound, "EntryNotFound")
 	case isLarge(name):
-		http.Redirect(w, r, fmt.Sprintf("%s/%s/%s?%s", h.FilesURL, commit, name, h.signature()), http.StatusFound)
+		http.Redirect(w, r, fmt.Sprintf("%s/%s/%s?%s", h.FilesURL, commit, url.PathEscape(name), h.signature()), http.StatusFound)
 	default:
 		h.serve(w, r, commit, name)
 	}

@@ -94,7 +94,8 @@ func (f *File) Read(spans ...nvme.Span) error {
 	return f.kept.Read(spans...)
 }
 
-// ReadAt implements [io.ReaderAt], for headers: it fetches nothing ahead.
+// ReadAt implements [io.ReaderAt], for headers. It fetches nothing ahead, and
+// leaves it to the caller to name the file in an origin's error.
 func (f *File) ReadAt(p []byte, off int64) (int, error) {
 	if f.kept != nil {
 		return f.kept.ReadAt(p, off)
@@ -104,6 +105,9 @@ func (f *File) ReadAt(p []byte, off int64) (int, error) {
 	}
 	n := int(min(int64(len(p)), f.Size()-max(off, 0)))
 	if err := f.readPieces([]nvme.Span{{Dst: p[:n], Off: off}}, false); err != nil {
+		if named, ok := errors.AsType[failure](err); ok {
+			err = failure{err: named.err}
+		}
 		return 0, err
 	}
 	if n < len(p) {
