@@ -72,7 +72,7 @@ func (c *Cursor) Hold(groups []*Group) bool {
 		return false
 	}
 	for _, g := range groups {
-		g.model.dormant = false
+		g.model.activate()
 		c.policy.presume(g)
 		g.lastUse = c.policy.clock // or what was just woken would be overdue
 		for _, b := range g.blocks {
@@ -170,7 +170,8 @@ func (c *Cursor) observe(groups []*Group) {
 		if !m.used {
 			m.firstUse = p.clock
 		}
-		m.used, m.dormant, m.lastUse = true, false, p.clock
+		m.activate()
+		m.used, m.lastUse = true, p.clock
 		if g.sparse {
 			p.use(g, 0, 0, neither)
 			continue

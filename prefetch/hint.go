@@ -22,7 +22,7 @@ func (c *Cursor) Hint(groups []*Group) {
 	}
 	c.active = c.policy.clock
 	for _, g := range groups {
-		g.model.dormant = false
+		g.model.activate()
 	}
 	if len(c.hints) == maxHints {
 		c.hints = slices.Delete(c.hints, 0, 1)

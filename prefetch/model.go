@@ -15,7 +15,8 @@ type Model struct {
 	bytes    int64
 	firstUse int64
 	lastUse  int64
-	used     bool
+	used     bool // in some consumer's order
+	wanted   bool
 	dormant  bool // asleep or removed: not to be fetched ahead
 	isSparse bool
 }
@@ -84,7 +85,9 @@ func (m *Model) AddBlock(bytes int64) *Block {
 	b := &Block{model: m, bytes: bytes, phase: float32(p.phase)}
 	m.blocks = append(m.blocks, b)
 	m.bytes += bytes
-	p.bytes += bytes
+	if m.active() {
+		p.bytes += bytes
+	}
 	p.absent++
 	p.replanSoon()
 	return b
@@ -142,6 +145,9 @@ func (m *Model) SetPriority(priority int) {
 // until it is next acquired or hinted.
 func (m *Model) Sleep() {
 	p := m.policy
+	if m.active() {
+		p.bytes -= m.bytes
+	}
 	m.dormant = true
 	for _, c := range p.cursors {
 		c.forget(m)
@@ -158,6 +164,20 @@ func (m *Model) Sleep() {
 // Asleep reports whether the model is as Sleep left it.
 func (m *Model) Asleep() bool { return m.dormant }
 
+// active reports whether the model competes for room: it has been wanted, and has not been put to sleep since.
+func (m *Model) active() bool { return m.wanted && !m.dormant }
+
+func (m *Model) activate() {
+	if !m.active() {
+		m.wanted, m.dormant = true, false
+		m.policy.bytes += m.bytes
+		m.policy.replanSoon()
+	}
+}
+
+// EverUsed reports whether any of the model was ever acquired, held or hinted.
+func (m *Model) EverUsed() bool { return m.wanted }
+
 // Remove forgets a model of which nothing is held.
 func (m *Model) Remove() {
 	p := m.policy
@@ -165,7 +185,6 @@ func (m *Model) Remove() {
 	for _, g := range m.groups {
 		g.blocks, g.only[0] = nil, nil // histories go on naming the group for a while
 	}
-	p.bytes -= m.bytes
 	p.denseGroups -= len(m.dense)
 	p.recent = recentBlocks{}
 	p.absent -= len(m.blocks)

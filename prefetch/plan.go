@@ -2,6 +2,7 @@ package prefetch
 
 import (
 	"cmp"
+	"math"
 	"slices"
 )
 
@@ -37,7 +38,7 @@ type planEntry struct {
 // PlannedRAM returns the bytes of RAM that cycles need for keeping, and for reading ahead.
 func (p *Policy) PlannedRAM() (keep, readAhead int64) { return p.plan.ram, p.plan.readAhead }
 
-// Roomy reports whether all models fit in the top tier together.
+// Roomy reports whether all models in use fit in the top tier together.
 func (p *Policy) Roomy() bool { return p.bytes <= p.budget.Top }
 
 func (p *Policy) replanSoon() { p.plan.next = 0 }
@@ -115,7 +116,7 @@ func (p *Policy) collectCycles() (groups, typical int64) {
 	p.plan.entries = p.plan.entries[:0]
 	planning := p.budget.RAM > 0 && !p.Roomy()
 	if !planning && !p.plan.active {
-		return p.bytes, 0 // nothing to do until a model or a budget changes
+		return math.MaxInt32, 0 // nothing to do until a model or a budget changes
 	}
 	p.plan.active = planning
 	var sizes []int64

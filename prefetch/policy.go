@@ -26,7 +26,7 @@ type Policy struct {
 	cursors []*Cursor
 	levels  []*level // by rising priority
 
-	bytes       int64 // of all blocks
+	bytes       int64 // of the active models
 	absent      int   // blocks that are not resident
 	held        int64
 	pinned      int64

@@ -35,6 +35,12 @@ func (c *Consumer) TryAcquire(m *Model, groups ...string) *Lease {
 	if l.groups, err = m.resolve(l.fewGroups[:0], s, groups); err != nil {
 		return nil
 	}
+	if s.link != nil {
+		if kept, _ := s.link.acquireKept(l); !kept {
+			return nil
+		}
+		return l
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c.usable(m) != nil || len(s.waiters) > 0 || !l.resident() || !s.grant(l) {
@@ -59,6 +65,9 @@ func (l *Lease) acquire(ctx context.Context) error {
 	c, s := l.consumer, l.consumer.store
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
+	}
+	if s.link != nil {
+		return s.link.acquire(ctx, l)
 	}
 	s.mu.Lock()
 	if err := c.usable(l.model); err != nil {
@@ -114,7 +123,8 @@ func (s *Store) grant(l *Lease) bool {
 	s.shareRAM()
 	l.id = s.grants
 	s.trace.acquired(l)
-	l.index, c.leases = len(c.leases), append(c.leases, l)
+	l.list()
+	s.recallKept()
 	for g := range l.each {
 		a := arrival{prefetched: g.prefetched, demanded: g.fetchedIn == s.grants}
 		g.prefetched = false
@@ -150,10 +160,21 @@ func (s *Store) revoke(l *Lease) {
 	}
 	c.cursor.Release(l.groups)
 	s.trace.released(l)
+	l.unlist()
+	s.serve()
+}
+
+// list and unlist keep the consumer's leases. They are called with Store.mu held.
+func (l *Lease) list() {
+	c := l.consumer
+	l.index, c.leases = len(c.leases), append(c.leases, l)
+}
+
+func (l *Lease) unlist() {
+	c := l.consumer
 	last := len(c.leases) - 1
 	c.leases[l.index], c.leases[last].index = c.leases[last], l.index
 	c.leases[last], c.leases = nil, c.leases[:last]
-	s.serve()
 }
 
 // await waits until the lease's loads are queued, and orders the consumer's stream after them.

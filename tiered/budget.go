@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/stats"
 )
 
 // SetVRAM changes the VRAM budget. When it returns nil, the driver has all that
@@ -19,6 +20,9 @@ func (s *Store) SetVRAM(ctx context.Context, budget int64) error {
 		return err
 	}
 	defer s.calls.Done()
+	if s.link != nil {
+		return s.link.setBudget(ctx, stats.VRAM, budget)
+	}
 	if err := checkVRAM(s.dev, budget); err != nil || s.ram == nil {
 		return err
 	}
@@ -35,6 +39,9 @@ func (s *Store) SetRAM(ctx context.Context, budget int64) error {
 	if err := checkRAM(budget); err != nil {
 		return err
 	}
+	if s.link != nil {
+		return s.link.setBudget(ctx, stats.RAM, budget)
+	}
 	if s.ram == nil {
 		return s.setTop(ctx, budget)
 	}
@@ -50,6 +57,9 @@ func (s *Store) SetRAM(ctx context.Context, budget int64) error {
 }
 
 func (s *Store) setTop(ctx context.Context, budget int64) error {
+	if budget < s.top.Used() {
+		s.awaitKept(ctx)
+	}
 	s.mu.Lock()
 	if needed := s.footprint() + s.scratch; needed > budget {
 		s.mu.Unlock()
@@ -92,6 +102,11 @@ func (s *Store) drain() {
 	for s.pool.Shed(s.top.Budget()); s.top.Free() < 0 && s.policy.EvictOne(); {
 		continue
 	}
+	s.reapInBackground()
+}
+
+// reapInBackground is called with s.mu held.
+func (s *Store) reapInBackground() {
 	if !s.closed {
 		s.calls.Go(func() {
 			if err := s.pool.Reap(s.ctx); err != nil && s.ctx.Err() == nil {

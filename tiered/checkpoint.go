@@ -92,6 +92,7 @@ func InspectWith(ctx context.Context, path string, opts Options) (*Info, error) 
 
 // source is an open checkpoint, published weights, or both.
 type source struct {
+	keys []string // of the published weights among the files
 	*checkpoint.Checkpoint
 	path   string // absolute; empty for published weights
 	files  []sourceFile

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/prefetch"
@@ -20,6 +21,7 @@ import (
 type Consumer struct {
 	store   *Store
 	id      int
+	client  clientID     // if it stands in for a consumer in another process
 	stream  *vram.Stream // nil for the store's own consumers, which wait on the host
 	lane    *pipeline.Lane
 	work    sync.WaitGroup // whatever uses its streams
@@ -38,11 +40,16 @@ type Consumer struct {
 // or cudaStream_t of the store's device, or zero for the default stream. The
 // stream must live until the consumer or the store is closed.
 func (s *Store) Consumer(stream vram.StreamID) *Consumer {
-	return s.newConsumer(vram.Attach(s.dev, stream, s.counters))
+	return s.newConsumer(vram.Attach(s.dev, stream, s.counters), clientID{})
 }
 
-func (s *Store) newConsumer(stream *vram.Stream) *Consumer {
-	c := &Consumer{store: s, stream: stream, lane: s.pipe.NewLane(stream)}
+type clientID struct {
+	process  string
+	consumer int
+}
+
+func (s *Store) newConsumer(stream *vram.Stream, client clientID) *Consumer {
+	c := &Consumer{store: s, client: client, stream: stream, lane: s.pipe.NewLane(stream)}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if c.closed = s.closed; !c.closed {
@@ -79,6 +86,9 @@ func (c *Consumer) Prefetch(ctx context.Context, m *Model, groups ...string) err
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
+	if s.link != nil {
+		return s.link.hint(ctx, &Lease{consumer: c, model: m, groups: hinted})
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := c.usable(m); err != nil {
@@ -114,8 +124,14 @@ func (c *Consumer) Sync(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := end.Wait(ctx); err != nil || accounted == nil {
+	if err := end.Wait(ctx); err != nil {
 		return err
+	}
+	if s.link != nil {
+		return s.link.awaitReleases(ctx, c, 0)
+	}
+	if accounted == nil {
+		return nil
 	}
 	select {
 	case <-accounted:
@@ -147,6 +163,9 @@ func (c *Consumer) Close() error {
 	s.mu.Unlock()
 
 	c.work.Wait()
+	if s.link != nil {
+		s.link.notify(wire.EndConsumer, c.id)
+	}
 	if err = c.lane.Close(); c.stream != nil {
 		err = errors.Join(err, c.stream.Close())
 	}

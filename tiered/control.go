@@ -6,12 +6,15 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"os/user"
 	"path/filepath"
 	"strconv"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/vram"
 )
 
 const socketName = "tierstore.sock"
@@ -63,6 +66,8 @@ var errorCodes = control.Codes{
 	{Name: "cache_version", Err: ErrCacheVersion},
 	{Name: "changed", Err: ErrChanged},
 	{Name: "invalid_checkpoint", Err: ErrInvalidCheckpoint},
+	{Name: "still_lent", Err: vram.ErrStillLent},
+	{Name: "device_lost", Err: ErrDeviceLost},
 	{Name: "no_device", Err: ErrNoDevice},
 	{Name: "out_of_memory", Err: ErrOutOfMemory},
 	{Name: "no_file", Err: fs.ErrNotExist},
@@ -78,7 +83,8 @@ func tooLargeDetail(err error) any {
 
 // session is what the store keeps for one connection.
 type session struct {
-	trace remoteTrace
+	trace    remoteTrace
+	borrower atomic.Pointer[borrower]
 }
 
 func sessionOf(c *control.Session) *session { return c.Value.(*session) }
@@ -89,7 +95,7 @@ func (s *Store) listen(path string) (err error) {
 			return err
 		}
 	}
-	s.control, err = control.Listen(path, control.Service{
+	service := control.Service{
 		Versions: wire.Versions, Codes: errorCodes, Logger: s.opts.Logger,
 		Methods: map[string]control.Method{
 			wire.Stats:      control.Handle(s.serveStats),
@@ -111,6 +117,24 @@ func (s *Store) listen(path string) (err error) {
 				s.opts.Logger.Warn("ending the trace of a client that has gone", "error", err)
 			}
 		},
-	})
+	}
+	s.addLending(&service)
+	if s.opts.SocketGroup != "" {
+		if service.Group, err = lookUpGroup(s.opts.SocketGroup); err != nil {
+			return err
+		}
+	}
+	s.control, err = control.Listen(path, service)
 	return err
+}
+
+func lookUpGroup(name string) (*int, error) {
+	if group, err := user.LookupGroup(name); err == nil {
+		name = group.Gid
+	}
+	gid, err := strconv.Atoi(name)
+	if err != nil || gid < 0 {
+		return nil, fmt.Errorf("%w: there is no group %s for the socket; give a name from /etc/group, or a number", ErrArgument, quote(name))
+	}
+	return &gid, nil
 }

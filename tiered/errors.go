@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/vram"
@@ -26,6 +27,8 @@ var (
 	ErrBusy = errors.New("busy")
 	// ErrLeased is returned by a call that outstanding leases keep from finishing. It names them.
 	ErrLeased = errors.New("still leased")
+	// ErrDisconnected is returned by a connected store whose server has gone, and by Connect if there is none.
+	ErrDisconnected = control.ErrDisconnected
 	// ErrReleased is returned by a lease after its Release.
 	ErrReleased = errors.New("the lease was released")
 
@@ -56,11 +59,15 @@ type TooLargeError struct {
 	Budget int64
 	Needed int64 // the least budget that works, with the present pins
 
-	what   string
-	pinned bool
+	what    string
+	pinned  bool
+	message string // a server's
 }
 
 func (e *TooLargeError) Error() string {
+	if e.message != "" {
+		return e.message
+	}
 	remedy := "define smaller groups"
 	if e.pinned {
 		remedy = "unpin other groups"

@@ -1,6 +1,7 @@
 package tiered
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -45,6 +46,9 @@ func (s *Store) lost() error {
 func (s *Store) usable() error {
 	if s.closed {
 		return errStoreClosed
+	}
+	if s.link != nil {
+		return cmp.Or(s.lost(), s.link.gone())
 	}
 	return s.lost()
 }

@@ -27,6 +27,9 @@ type Lease struct {
 	arrivals       []arrival
 	uploaded, read int64
 
+	grants    []*grant // on a connected store
+	fewGrants [1]*grant
+
 	releasing sync.Mutex
 	released  atomic.Bool
 }
@@ -162,10 +165,20 @@ func (l *Lease) Release() error {
 		return nil
 	}
 	c, s := l.consumer, l.consumer.store
-	if err := l.markEnd(); err != nil {
+	end, err := l.markEnd()
+	if err != nil {
 		return fmt.Errorf("releasing %s: %w", l, err)
 	}
 	l.released.Store(true)
+	if s.link != nil {
+		s.link.release(l, end)
+		return nil
+	}
+	if end != nil {
+		for g := range l.each {
+			s.pool.Used(end, g.memory...)
+		}
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.revoke(l)
@@ -173,22 +186,15 @@ func (l *Lease) Release() error {
 	return nil
 }
 
-func (l *Lease) markEnd() error {
-	c := l.consumer
-	end, err := c.stream.Fence()
+// markEnd returns the end of the lease's work, or nil if there can be none left.
+func (l *Lease) markEnd() (*vram.Fence, error) {
+	stream := l.consumer.stream
+	end, err := stream.Fence()
 	switch {
 	case errors.Is(err, ErrDeviceLost): // the memory will have no other user
-		return nil
-	case errors.Is(err, vram.ErrCapturing):
-		return err
-	case err != nil: // without a fence, only an idle stream is safe
-		if unlessLost(c.stream.Sync()) != nil {
-			return err
-		}
-		return nil
+		return nil, nil
+	case err != nil && !errors.Is(err, vram.ErrCapturing) && unlessLost(stream.Sync()) == nil:
+		return nil, nil // without a fence, only an idle stream is safe
 	}
-	for g := range l.each {
-		c.store.pool.Used(end, g.memory...)
-	}
-	return nil
+	return end, err
 }

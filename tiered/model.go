@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/pack"
@@ -48,6 +49,12 @@ type Model struct {
 	groups   []group
 	byName   map[string]*group
 	counters *stats.Model
+	identity func() string // its digest
+
+	attachedAs wire.Attached // on a connected store, in the server
+	// On a server, guarded by Store.attaching.
+	attached   int
+	forClients bool // a client had it loaded
 
 	ctx        context.Context // ends when Unload begins
 	cancel     context.CancelCauseFunc
@@ -67,6 +74,8 @@ type group struct {
 	blocks    []*block
 	memory    []*vram.Block
 	footprint int64
+	place     int    // in the model
+	kept      *grant // on a connected store; guarded by link.mu
 	policy    *prefetch.Group
 	byName    func() map[string]int // item by name; -1 if several have it
 
@@ -111,6 +120,11 @@ func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Mode
 	err := s.joinPublished(ctx, src, opts.With)
 	if err == nil {
 		err = m.layOut(opts.Groups)
+	}
+	m.identity = sync.OnceValue(m.digest)
+	if err == nil && s.link != nil {
+		err = s.link.attach(ctx, m, opts)
+		opts.Name = "" // the server has chosen
 	}
 	if err == nil {
 		m.openPacks(ctx)
@@ -162,7 +176,7 @@ func (m *Model) layOut(defined []Group) error {
 		for _, b := range g.Blocks {
 			g.blocks, g.memory = append(g.blocks, &m.blocks[b]), append(g.memory, m.blocks[b].memory)
 		}
-		g.footprint = vram.Footprint(g.memory)
+		g.place, g.footprint = i, vram.Footprint(g.memory)
 	}
 	return nil
 }

@@ -51,6 +51,8 @@ type Options struct {
 	// Socket, if set, is the path of a control socket for tierctl, such as
 	// [DefaultSocket]. Whoever may connect, the same user or root, can change the store.
 	Socket string
+	// SocketGroup, a name or a gid, lets that group's members use the socket too, with all that it allows.
+	SocketGroup string
 
 	// Logger gets warnings and snapshots. The default discards them.
 	Logger *slog.Logger

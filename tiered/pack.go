@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/size"
@@ -49,10 +50,14 @@ func (s *Store) enablePacking() error {
 
 // leastBudget returns the budget that a store like this one needs to hold so many bytes of blocks.
 func (s *Store) leastBudget(blocks int64) int64 {
-	if !s.opts.Pack {
+	scratch := s.scratch
+	if s.link != nil {
+		scratch = s.link.lender.Scratch
+	}
+	if scratch == 0 {
 		return blocks
 	}
-	return max(pipeline.WithScratch(blocks, s.dev.Info().Granule), blocks+s.scratch)
+	return max(pipeline.WithScratch(blocks, s.dev.Info().Granule), blocks+scratch)
 }
 
 // openPacks finds what the cache folder has of the model.
@@ -78,6 +83,9 @@ func (m *Model) openPacks(ctx context.Context) {
 // packs in the background. progress, if not nil, hears of each further stretch of bytes.
 func (m *Model) Pack(ctx context.Context, progress func(bytes int64)) error {
 	s := m.store
+	if s.link != nil {
+		return m.forward(ctx, wire.Pack, m.attachedAs.Model)
+	}
 	if m.packs == nil {
 		return fmt.Errorf("%w: the store was opened without packing; set its pack option", ErrArgument)
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/trace"
 )
 
@@ -16,6 +17,9 @@ import (
 // they are, so release your own first.
 func (m *Model) Pin(ctx context.Context, groups ...string) error {
 	s := m.store
+	if s.link != nil {
+		return m.forward(ctx, wire.Pin, m.target(groups))
+	}
 	return m.whileLoaded(ctx, m.orAll(groups), func(l *Lease) {
 		for g := range l.each {
 			s.pin(g)
@@ -27,6 +31,9 @@ func (m *Model) Pin(ctx context.Context, groups ...string) error {
 // Unpin lets the groups, or with none named the whole model, be evicted again.
 func (m *Model) Unpin(groups ...string) error {
 	s := m.store
+	if s.link != nil {
+		return m.forward(context.Background(), wire.Unpin, m.target(groups))
+	}
 	named, err := m.resolve(nil, s, m.orAll(groups))
 	if err != nil {
 		return err
@@ -62,7 +69,7 @@ func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease)
 		return err
 	}
 	defer s.calls.Done()
-	c := s.newConsumer(nil)
+	c := s.newConsumer(nil, clientID{})
 	l, err := c.Acquire(ctx, m, names...)
 	if err == nil {
 		s.mu.Lock()

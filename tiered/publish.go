@@ -125,7 +125,7 @@ func (s *Store) joinPublished(ctx context.Context, src *source, keys []string) e
 
 // join adds an entry's tensors. The entry is src's to close, even after an error.
 func (src *source) join(key string, entry *nvme.Entry) error {
-	src.files = append(src.files, entry)
+	src.files, src.keys = append(src.files, entry), append(src.keys, key)
 	tensors, err := checkpoint.ReadComposed(entry, entry.Size())
 	if err != nil {
 		return err

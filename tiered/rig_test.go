@@ -13,7 +13,10 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	playRole()
+	goleak.VerifyTestMain(m)
+}
 
 func noError(t testing.TB, err error) {
 	t.Helper()
@@ -36,10 +39,15 @@ func wantError(t testing.TB, err, kind error, words ...string) {
 }
 
 // onDevices runs a test on the simulator, on a GPU if there is one, and on any others named.
+// On each it runs twice: the second time, its rigs lease through a socket.
 func onDevices(t *testing.T, test func(*testing.T, vram.Device), others ...string) {
+	var names []string
 	for _, name := range append([]string{"sim", "cuda:0"}, others...) {
+		names = append(names, name, name+connected)
+	}
+	for _, name := range names {
 		t.Run(name, func(t *testing.T) {
-			dev, err := vram.Open(name)
+			dev, err := vram.Open(strings.TrimSuffix(name, connected))
 			if errors.Is(err, vram.ErrNoDevice) {
 				t.Skip(err)
 			}
@@ -49,6 +57,8 @@ func onDevices(t *testing.T, test func(*testing.T, vram.Device), others ...strin
 		})
 	}
 }
+
+const connected = ",connected"
 
 // rig is a store with one model and one consumer. When the test ends, the store
 // must close cleanly, have kept its budgets, and hold nothing.
@@ -64,6 +74,9 @@ type rig struct {
 
 func newRig(t *testing.T, f *fixture, opts tiered.Options, groups ...tiered.Group) *rig {
 	t.Helper()
+	if strings.Contains(t.Name(), connected) {
+		opts.Socket = shortSocket(t)
+	}
 	store, err := tiered.Open(opts)
 	noError(t, err)
 	r := &rig{fixture: f, t: t, dev: store.Device(), store: store}
@@ -77,7 +90,10 @@ func newRig(t *testing.T, f *fixture, opts tiered.Options, groups ...tiered.Grou
 			t.Errorf("held after Close: %v", s)
 		}
 	})
-	r.model, err = store.LoadWith(t.Context(), f.path, tiered.LoadOptions{Groups: groups})
+	if strings.Contains(t.Name(), connected) {
+		r.store = connectTo(t, store, opts.Socket)
+	}
+	r.model, err = r.store.LoadWith(t.Context(), f.path, tiered.LoadOptions{Groups: groups})
 	noError(t, err)
 	return r.another()
 }

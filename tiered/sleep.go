@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sort"
 
+	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/ramcache"
@@ -23,6 +24,9 @@ func (m *Model) Sleep(ctx context.Context, to stats.Tier) error {
 	if to != stats.RAM && to != stats.NVMe {
 		return fmt.Errorf("%w: a model sleeps in ram or nvme, not %s", ErrArgument, to)
 	}
+	if s.link != nil {
+		return m.forward(ctx, wire.Sleep, wire.SleepParams{Model: m.attachedAs.Name, To: to})
+	}
 	if err := s.enter(); err != nil {
 		return err
 	}
@@ -30,6 +34,7 @@ func (m *Model) Sleep(ctx context.Context, to stats.Tier) error {
 	if to == s.topTier {
 		return nil
 	}
+	s.awaitKept(ctx)
 	if err := m.leaveTop(ctx); err != nil {
 		return err
 	}
@@ -119,6 +124,12 @@ func (m *Model) readIntoRAM(ctx context.Context) error {
 // groups come back at the addresses they had. If it does not all fit beside
 // what is leased and pinned, the dense groups come first, in order.
 func (m *Model) Wake(ctx context.Context) error {
+	if m.store.link != nil {
+		return m.forward(ctx, wire.Wake, m.target(nil))
+	}
+	if len(m.fitting()) < len(m.groups) {
+		m.store.awaitKept(ctx)
+	}
 	return m.whileLoaded(ctx, m.fitting(), func(l *Lease) {
 		m.store.trace.note(func(w *trace.Writer) { w.Wake(m.name, namesOf(l.groups)) })
 	})
@@ -158,6 +169,9 @@ func (m *Model) fitting() (names []string) {
 // any acquire may evict whatever is neither leased nor pinned.
 func (m *Model) SetPriority(priority int) error {
 	s := m.store
+	if s.link != nil {
+		return m.forward(context.Background(), wire.Priority, wire.PriorityParams{Model: m.attachedAs.Model, Priority: priority})
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := m.usable(); err != nil {

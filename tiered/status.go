@@ -46,6 +46,9 @@ const statusBatch = 256
 // Status returns the models in the order they were loaded. It holds up acquires
 // for microseconds at a time, so on a busy store its parts are from slightly different moments.
 func (s *Store) Status() Status {
+	if s.link != nil {
+		return s.link.status()
+	}
 	info := s.dev.Info()
 	status := Status{Device: info.Name, DeviceModel: info.Model, Stats: s.Stats(), Models: []ModelStatus{}}
 	for _, m := range s.loadedModels() {
@@ -142,7 +145,12 @@ func (m *Model) holders() map[*group][]string {
 }
 
 // holder is the consumer's name for an operator.
-func (c *Consumer) holder() string { return "consumer " + strconv.Itoa(c.id) }
+func (c *Consumer) holder() string {
+	if c.client.process != "" {
+		return c.client.process + " consumer " + strconv.Itoa(c.client.consumer)
+	}
+	return "consumer " + strconv.Itoa(c.id)
+}
 
 // spread divides a group's bytes among the tiers of the blocks that they lie in.
 func (m *Model) spread(g *group, where []stats.Tier) (in tierBytes) {

@@ -31,6 +31,9 @@ type Store struct {
 	stopLogging func()
 	cache       *nvme.Cache
 	control     *control.Server // nil without a socket
+	borrowers   borrowerSet
+	attaching   sync.Mutex // guards what models know of their clients
+	link        *link      // nil unless the store is connected to another
 
 	// The top tier is the one that leases point into: VRAM, or RAM with the device none.
 	topTier stats.Tier
@@ -64,7 +67,8 @@ type Store struct {
 	ramShare      int64 // the cache's
 	ramStaging    int64 // the ring's
 	grants        uint64
-	firstLoads    int // under way, if packing
+	keptOut       bool // clients may be keeping leases
+	firstLoads    int  // under way, if packing
 	lastFirstLoad time.Time
 	lastConsumer  int
 }
@@ -126,12 +130,23 @@ func (s *Store) Device() vram.Device { return s.dev }
 
 // Stats returns the store's figures. Those that depend on when a stream
 // reached an acquire follow a little later; [Consumer.Sync] waits for them.
-func (s *Store) Stats() stats.Snapshot { return s.counters.Snapshot() }
+func (s *Store) Stats() stats.Snapshot {
+	if s.link != nil {
+		return s.link.stats(false)
+	}
+	return s.counters.Snapshot()
+}
 
 // ResetStats starts a new window for Stats. Prometheus counters run on.
-func (s *Store) ResetStats() { s.counters.Reset() }
+func (s *Store) ResetStats() {
+	if s.link != nil {
+		s.link.stats(true)
+	}
+	s.counters.Reset()
+}
 
-// Collector returns the store's figures for a Prometheus registry.
+// Collector returns the store's figures for a Prometheus registry. A connected
+// store's has only its own copies: scrape the server for the rest.
 func (s *Store) Collector() prometheus.Collector { return s.counters.Collector() }
 
 // Close refuses further calls, waits for queued work and frees everything.
@@ -149,6 +164,7 @@ func (s *Store) Close() error {
 	s.mu.Unlock()
 	s.cancel(errStoreClosed)
 	s.calls.Wait()
+	s.awaitKept(context.Background())
 
 	s.mu.Lock()
 	err := s.leasedError("the store", func(*Lease) bool { return true })
@@ -158,11 +174,15 @@ func (s *Store) Close() error {
 		return err
 	}
 	err = s.control.Close() // only now, so that tierctl can show who keeps the store open
+	s.endBorrowers()
 	for _, c := range consumers {
 		err = errors.Join(err, c.Close())
 	}
 	for _, m := range models {
 		err = errors.Join(err, m.Unload(context.Background()))
+	}
+	if s.link != nil {
+		err = errors.Join(err, s.link.close())
 	}
 	err = errors.Join(err, s.pipe.Close(), s.pool.SetAside(-s.scratch))
 	if s.ram != nil {

@@ -16,6 +16,7 @@ func (m *Model) Unload(ctx context.Context) error {
 	s := m.store
 	m.unloading.Lock()
 	defer m.unloading.Unlock()
+	s.awaitKept(ctx)
 
 	s.mu.Lock()
 	listed := slices.Contains(s.models, m)
@@ -32,6 +33,11 @@ func (m *Model) Unload(ctx context.Context) error {
 
 	m.cancel(m.unloadedError())
 	m.forget()
+	if s.link != nil {
+		if err := s.link.detach(ctx, m); err != nil {
+			return err
+		}
+	}
 	for i := range m.blocks {
 		if err := s.pool.Retire(ctx, m.blocks[i].memory); err != nil {
 			return err

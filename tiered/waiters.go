@@ -20,19 +20,29 @@ type waiter struct {
 	lease     *Lease
 	overtaken int
 	outcome   chan error
+	arrived   uint64 // the latest grant at that time
+	overdue   bool   // it has waited long enough to suspect that a client has hung
 }
 
 func (w *waiter) holdsLeases() bool { return len(w.lease.consumer.leases) > 0 }
 
 // waitForRoom is called with s.mu held, which it gives up while it waits.
 func (s *Store) waitForRoom(ctx context.Context, l *Lease) (err error) {
-	w := &waiter{lease: l, outcome: make(chan error, 1)}
+	w := &waiter{lease: l, outcome: make(chan error, 1), arrived: s.grants}
 	s.waiters = append(s.waiters, w)
 	l.consumer.waiting++
 	if s.serve(); len(w.outcome) > 0 {
 		return <-w.outcome
 	}
 	defer func(began time.Time) { s.counters.Stall(s.topTier, time.Since(began)) }(time.Now())
+	if len(s.borrowers.list()) > 0 {
+		defer time.AfterFunc(keptPatience, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			w.overdue = true
+			s.serve()
+		}).Stop()
+	}
 	s.mu.Unlock()
 	select {
 	case err = <-w.outcome:
@@ -60,6 +70,7 @@ func (s *Store) serve() {
 	for len(s.waiters) > 0 {
 		if !s.refuseOne() && !s.grantOne(false) && !s.breakDeadlock() {
 			s.abandonLoads(func(*load) bool { return true }) // fetches ahead hold room too
+			s.recallKept()
 			return
 		}
 	}
@@ -88,13 +99,34 @@ func (s *Store) refuseOne() bool {
 
 // eligible returns the waiters whose turn it is.
 func (s *Store) eligible() []*waiter {
-	if s.waiters[0].overtaken < maxOvertaken {
-		holders := slices.DeleteFunc(slices.Clone(s.waiters), func(w *waiter) bool { return !w.holdsLeases() })
+	line := slices.DeleteFunc(slices.Clone(s.waiters), s.heldUpByClients)
+	if len(line) == 0 {
+		return s.waiters[:1]
+	}
+	if line[0].overtaken < maxOvertaken {
+		holders := slices.DeleteFunc(slices.Clone(line), func(w *waiter) bool { return !w.holdsLeases() })
 		if len(holders) > 0 {
 			return holders
 		}
 	}
-	return s.waiters[:1]
+	return line[:1]
+}
+
+// heldUpByClients reports whether w needs room that other processes have sat on
+// all the while. It then keeps nobody waiting behind it, as they may have hung.
+func (s *Store) heldUpByClients(w *waiter) bool {
+	if !w.overdue {
+		return false
+	}
+	var stale []*Lease
+	for _, c := range s.consumers {
+		for _, l := range c.leases {
+			if c.client.process != "" && c.waiting == 0 && l.id <= w.arrived {
+				stale = append(stale, l)
+			}
+		}
+	}
+	return s.footprint(append(stale, w.lease)...) > s.room()
 }
 
 func (s *Store) grantOne(packed bool) bool {
@@ -189,7 +221,7 @@ func (s *Store) leasedError(what string, matches func(*Lease) bool) error {
 func describe(leases []*Lease) string {
 	names := make([]string, len(leases))
 	for i, l := range leases {
-		names[i] = fmt.Sprintf("%s (consumer %d)", l, l.consumer.id)
+		names[i] = fmt.Sprintf("%s (%s)", l, l.consumer.holder())
 	}
 	return summarize(names)
 }

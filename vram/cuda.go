@@ -3,6 +3,7 @@ package vram
 import (
 	"context"
 	_ "embed"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"sync"
@@ -58,7 +59,7 @@ func openGPU(driver *cuda.Driver, ordinal int) (Device, error) {
 	}
 	return &gpu{
 		ctx:   ctx,
-		info:  Info{Name: name, Model: ctx.Name, Granule: granule, GPU: ordinal, Integrated: ctx.Integrated},
+		info:  Info{Name: name, Model: ctx.Name, UUID: hex.EncodeToString(ctx.UUID[:]), Granule: granule, GPU: ordinal, Integrated: ctx.Integrated},
 		clock: eventClock{ctx: ctx},
 	}, nil
 }

@@ -2,6 +2,7 @@ package vram
 
 import (
 	"context"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"strconv"
@@ -48,6 +49,7 @@ type Event uintptr
 type Info struct {
 	Name       string // "cuda:N", "sim" or "none"
 	Model      string // what a person would call it
+	UUID       string // of a GPU, in hex; other processes may number it differently
 	Granule    int64  // memory is created and mapped in multiples of this
 	GPU        int    // its CUDA ordinal, or -1
 	Host       bool   // it is no device at all: memory is RAM, and work is done when a call returns
@@ -111,6 +113,8 @@ type Device interface {
 	Close() error
 
 	monitor() *health.Monitor
+
+	sharing() sharing
 }
 
 // Open opens a device by name. "cuda:N" is a GPU, "sim" a simulator with
@@ -137,6 +141,26 @@ func Open(name string) (Device, error) {
 		return nil, fmt.Errorf("%w: %q is no device name; use auto, cuda:N, sim or none", ErrNoDevice, name)
 	}
 	return openCUDA(cuda.Library, int(ordinal))
+}
+
+// OpenLike opens the device that another process describes so.
+func OpenLike(other Info) (Device, error) {
+	switch other.Name {
+	case "none":
+		return openHost()
+	case "sim":
+		return NewSim(SimOptions{Granule: other.Granule})
+	}
+	driver, err := cuda.Load(cuda.Library)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoDevice, err)
+	}
+	if uuid, err := hex.DecodeString(other.UUID); err == nil && len(uuid) == 16 {
+		if ordinal := driver.Find([16]byte(uuid)); ordinal >= 0 {
+			return openGPU(driver, ordinal)
+		}
+	}
+	return nil, fmt.Errorf("%w: this process cannot see the GPU with the UUID %s; check CUDA_VISIBLE_DEVICES", ErrNoDevice, other.UUID)
 }
 
 // Buffer is plain device memory, outside any budget.

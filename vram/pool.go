@@ -82,6 +82,8 @@ func footprint(needed map[kind]int64, blocks []*Block) (bytes int64) {
 
 // slab is one piece of physical memory.
 type slab struct {
+	id    uint64
+	lent  int // to how many processes
 	kind  kind
 	slots []slot
 	taken int
@@ -112,6 +114,8 @@ type Pool struct {
 	mem      *stats.Memory
 	counters *stats.Counters
 
+	recall func(slab uint64)
+
 	// mapping serialises changes to the address space. Nobody waits for a fence under it.
 	mapping sync.Mutex
 
@@ -119,8 +123,10 @@ type Pool struct {
 	vacant    map[kind]*list.List // of *slot, longest vacant first
 	empty     map[*slab]struct{}
 	doomed    map[*slab]bool // out of the ledger but not yet destroyed; true while someone is at it
-	committed int64          // bytes that the driver has given us
-	shrunk    chan struct{}  // closed and replaced when someone is done with a doomed slab
+	lent      map[uint64]*slab
+	lastSlab  uint64
+	committed int64         // bytes that the driver has given us
+	shrunk    chan struct{} // closed and replaced when someone is done with a doomed slab
 }
 
 // NewPool returns an empty pool that charges mem.
@@ -130,6 +136,7 @@ func NewPool(dev Device, mem *stats.Memory, c *stats.Counters) *Pool {
 		vacant: map[kind]*list.List{},
 		empty:  map[*slab]struct{}{},
 		doomed: map[*slab]bool{},
+		lent:   map[uint64]*slab{},
 		shrunk: make(chan struct{}),
 	}
 }
@@ -223,7 +230,8 @@ func (p *Pool) grow(k kind) *slot {
 	if p.vacant[k] == nil {
 		p.vacant[k] = list.New()
 	}
-	s := &slab{kind: k, slots: make([]slot, k.slots())}
+	p.lastSlab++
+	s := &slab{id: p.lastSlab, kind: k, slots: make([]slot, k.slots())}
 	for i := range s.slots {
 		s.slots[i] = slot{slab: s, offset: int64(i) * k.slot, vacant: p.vacant[k].PushBack(&s.slots[i])}
 	}
@@ -237,12 +245,17 @@ func (p *Pool) Shed(keep int64) {
 	p.shed(keep)
 }
 
+// shed takes those first that no other process has to unmap.
 func (p *Pool) shed(keep int64) {
-	for s := range p.empty {
-		if p.mem.Used() <= keep {
-			return
+	for _, lent := range []bool{false, true} {
+		for s := range p.empty {
+			if p.mem.Used() <= keep {
+				return
+			}
+			if (s.lent > 0) == lent {
+				p.doom(s)
+			}
 		}
-		p.doom(s)
 	}
 }
 
@@ -257,6 +270,9 @@ func (p *Pool) doom(s *slab) {
 	p.mem.Reserved.Add(-s.kind.slab)
 	if s.made { // nobody is making it: that takes a tenant
 		p.doomed[s] = false
+	}
+	if s.lent > 0 {
+		p.recall(s.id)
 	}
 }
 

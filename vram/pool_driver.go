@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/tierstore/tierstore/internal/size"
 )
@@ -141,11 +142,17 @@ func (p *Pool) reapUntil(ctx context.Context, enough func() bool) error {
 			return nil
 		}
 		s, shrunk := p.claimDoomed(), p.shrunk
+		var giveUp <-chan time.Time
+		if s == nil && p.onlyLentAreDoomed() {
+			giveUp = time.After(recallPatience)
+		}
 		p.mu.Unlock()
-		if s == nil { // others are destroying them all
+		if s == nil { // others are destroying them all, or still map them
 			select {
 			case <-shrunk:
 				continue
+			case <-giveUp:
+				return ErrStillLent
 			case <-ctx.Done():
 				return context.Cause(ctx)
 			}
@@ -156,8 +163,7 @@ func (p *Pool) reapUntil(ctx context.Context, enough func() bool) error {
 			delete(p.doomed, s)
 			p.committed -= s.kind.slab
 		}
-		close(p.shrunk)
-		p.shrunk = make(chan struct{})
+		p.signalShrunk()
 		p.mu.Unlock()
 		if err != nil {
 			return err
@@ -168,7 +174,7 @@ func (p *Pool) reapUntil(ctx context.Context, enough func() bool) error {
 func (p *Pool) claimDoomed() (best *slab) {
 	looked := 0
 	for s, claimed := range p.doomed {
-		if claimed {
+		if claimed || s.lent > 0 {
 			continue
 		}
 		if best, looked = s, looked+1; looked == vacantLookahead || s.uses().clearFor(nil) {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
 	"sync"
 	"time"
 
@@ -71,11 +72,22 @@ func (d Dialer) Dial(ctx context.Context, path string) (*Client, error) {
 	return c, nil
 }
 
+// invited reports whether the server's user opened the socket to a group of ours.
+// Only a member can give a file that group, so a stranger's socket does not pass.
+func (c *Client) invited() bool {
+	var st unix.Stat_t
+	if unix.Stat(c.conn.RemoteAddr().String(), &st) != nil || int(st.Uid) != c.Server.UID || st.Mode&0o777 != 0o660 {
+		return false
+	}
+	groups, _ := os.Getgroups()
+	return slices.Contains(c.Server.GIDs, int(st.Gid)) && slices.Contains(append(groups, os.Getegid()), int(st.Gid))
+}
+
 func (c *Client) greet(ctx context.Context) (err error) {
 	if c.Server, err = peerOf(c.conn.UnixConn); err != nil {
 		return err
 	}
-	if err := c.Server.trust(); err != nil && os.Geteuid() != 0 {
+	if err := c.Server.trust(); err != nil && os.Geteuid() != 0 && !c.invited() {
 		return err
 	}
 	stall := c.dialer.Limits.Stall

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -89,9 +90,16 @@ func otherGroups(fd uintptr) (gids []int) {
 // trust is asked by both ends, since anyone can leave a socket in a shared folder.
 func (p Peer) trust() error { return checkUsers(os.Geteuid(), p.UID) }
 
+func (p Peer) trustOrIn(group *int) error {
+	if group != nil && slices.Contains(p.GIDs, *group) {
+		return nil
+	}
+	return p.trust()
+}
+
 func checkUsers(own, other int) error {
 	if other == own || other == 0 {
 		return nil
 	}
-	return fmt.Errorf("%w: one end runs as user %d and the other as %d; run both as one user", ErrDenied, own, other)
+	return fmt.Errorf("%w: one end runs as user %d and the other as %d; run both as one user, or give the server a socket group", ErrDenied, own, other)
 }

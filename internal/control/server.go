@@ -46,7 +46,9 @@ type Service struct {
 	// Open, if set, is called after the hello, and can fill in Session.Value.
 	Open func(*Session)
 	// Close, if set, is called for each opened session once its calls have returned.
-	Close  func(*Session)
+	Close func(*Session)
+	// Group, if not nil, is a gid whose members are let in too. The socket then has mode 0660.
+	Group  *int
 	Codes  Codes
 	Limits Limits
 	Logger *slog.Logger // gets panics and dropped peers; may be nil
@@ -68,6 +70,11 @@ func Listen(path string, service Service) (*Server, error) {
 	listener, err := claim(path)
 	if err != nil {
 		return nil, err
+	}
+	if service.Group != nil {
+		if err := errors.Join(os.Lchown(listener.path, -1, *service.Group), os.Chmod(listener.path, 0o660)); err != nil {
+			return nil, errors.Join(fmt.Errorf("opening the socket to its group: %w; the server must be a member", err), listener.Close())
+		}
 	}
 	service.Limits = service.Limits.orDefaults()
 	service.Logger = cmp.Or(service.Logger, slog.New(slog.DiscardHandler))

@@ -66,7 +66,7 @@ func (s *Session) greet() (err error) {
 	if s.Peer, err = peerOf(s.conn.UnixConn); err != nil {
 		return err
 	}
-	if err := s.Peer.trust(); err != nil {
+	if err := s.Peer.trustOrIn(s.service.Group); err != nil {
 		return err
 	}
 	s.conn.in.hurry()

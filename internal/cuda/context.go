@@ -99,8 +99,22 @@ func (c *Context) Destroy(handle uintptr) error {
 
 // Map makes a whole handle readable and writable at a reserved address.
 func (c *Context) Map(at uintptr, size int64, handle uintptr) error {
-	return c.check(C.ts_map(c.c, C.uint64_t(at), C.size_t(size), C.uint64_t(handle)))
+	return c.check(C.ts_map(c.c, C.uint64_t(at), C.size_t(size), C.uint64_t(handle), 1))
 }
+
+// MapReadOnly is Map for memory that must not be written.
+func (c *Context) MapReadOnly(at uintptr, size int64, handle uintptr) error {
+	return c.check(C.ts_map(c.c, C.uint64_t(at), C.size_t(size), C.uint64_t(handle), 0))
+}
+
+// Export returns a new descriptor for a handle, which keeps its memory alive.
+func (c *Context) Export(handle uintptr) (fd int, err error) {
+	r := C.ts_export(c.c, C.uint64_t(handle))
+	return int(r.value), c.check(r)
+}
+
+// Import makes a handle of another process's Export. The descriptor stays the caller's.
+func (c *Context) Import(fd int) (uintptr, error) { return c.value(C.ts_import(c.c, C.int(fd))) }
 
 // Unmap undoes Map. It does not wait for queued work.
 func (c *Context) Unmap(at uintptr, size int64) error {

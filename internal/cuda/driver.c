@@ -16,6 +16,7 @@ enum {
 	ALLOCATION_PINNED = 1,
 	HANDLE_FILE_DESCRIPTOR = 1,
 	LOCATION_DEVICE = 1,
+	ACCESS_READ = 1,
 	ACCESS_READ_WRITE = 3,
 };
 
@@ -52,6 +53,8 @@ typedef struct {
 	F(cuMemAddressFree, uint64_t, size_t) \
 	F(cuMemCreate, uint64_t *, size_t, const allocation_properties *, uint64_t) \
 	F(cuMemRelease, uint64_t) \
+	F(cuMemExportToShareableHandle, int *, uint64_t, int, uint64_t) \
+	F(cuMemImportFromShareableHandle, uint64_t *, intptr_t, int) \
 	F(cuMemMap, uint64_t, size_t, size_t, uint64_t, uint64_t) \
 	F(cuMemSetAccess, uint64_t, size_t, const access_description *, size_t) \
 	F(cuMemUnmap, uint64_t, size_t) \
@@ -240,8 +243,17 @@ ts_result ts_create(ts_context c, size_t size) {
 
 ts_result ts_destroy(ts_context c, uint64_t handle) { WITHIN(c, CALL(cuMemRelease, handle)); }
 
-ts_result ts_map(ts_context c, uint64_t at, size_t size, uint64_t handle) {
-	access_description access = {LOCATION_DEVICE, c.device, ACCESS_READ_WRITE};
+ts_result ts_export(ts_context c, uint64_t handle) {
+	int fd = -1;
+	WITHIN(c, CALL(cuMemExportToShareableHandle, &fd, handle, HANDLE_FILE_DESCRIPTOR, 0); r.value = fd);
+}
+
+ts_result ts_import(ts_context c, int fd) {
+	WITHIN(c, CALL(cuMemImportFromShareableHandle, &r.value, fd, HANDLE_FILE_DESCRIPTOR));
+}
+
+ts_result ts_map(ts_context c, uint64_t at, size_t size, uint64_t handle, int writable) {
+	access_description access = {LOCATION_DEVICE, c.device, writable ? ACCESS_READ_WRITE : ACCESS_READ};
 	WITHIN(c, if (CALL(cuMemMap, at, size, 0, handle, 0) && !CALL(cuMemSetAccess, at, size, &access, 1))
 			  CALL(cuMemUnmap, at, size));
 }

@@ -99,6 +99,19 @@ const (
 	attributeExportFD        = 103
 )
 
+// Find returns this process's ordinal for the device with a UUID, or -1. It makes no context.
+func (d *Driver) Find(uuid [16]byte) int {
+	for ordinal := range d.Devices {
+		var name [256]C.char
+		var own [16]byte
+		r := C.ts_device(d.c, C.int(ordinal), &name[0], C.int(len(name)), (*C.char)(unsafe.Pointer(&own[0])))
+		if r.code == 0 && own == uuid {
+			return ordinal
+		}
+	}
+	return -1
+}
+
 // Open retains a device's primary context, the one that PyTorch and the CUDA
 // runtime use too. It refuses a device that is lost.
 func (d *Driver) Open(ordinal int) (*Context, error) {

@@ -1,0 +1,254 @@
+package tiered
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"sync"
+
+	"github.com/tierstore/tierstore/internal/control"
+	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/vram"
+)
+
+// clientRAM gives a client's copies the full staging ring. Nothing else takes any of it.
+const clientRAM = 1 << 30
+
+// Connect returns a store whose weights belong to the one that listens at socket,
+// by default [DefaultSocket]: `tierctl serve`, or any store with [Options.Socket].
+// Leases point at that store's memory, mapped read-only, under its budgets.
+//
+// Clients that load the same files in the same groups share one copy, which
+// outlasts them: Unload and Close only let go of it. Both processes must see the
+// files at the same paths. An Acquire returns once its copies have ended.
+//
+// If the server goes, leases stay valid and other calls give [ErrDisconnected].
+// Close the store, and connect again.
+func Connect(ctx context.Context, socket string) (*Store, error) {
+	return connect(ctx, socket, vram.OpenLike)
+}
+
+func connect(ctx context.Context, socket string, openLike func(vram.Info) (vram.Device, error)) (*Store, error) {
+	if socket == "" {
+		socket = DefaultSocket()
+	}
+	l := &link{socket: socket, grants: map[uint64]*grant{}, hits: map[uint64]int64{}}
+	dialer := control.Dialer{Versions: wire.Versions, Codes: errorCodes, Notices: map[string]func(*control.Message){wire.Recall: l.onRecall}}
+	var err error
+	if l.conn, err = dialer.Dial(ctx, socket); errors.Is(err, control.ErrNoServer) {
+		return nil, fmt.Errorf("%w: %w; start one with `tierctl serve --socket %s`", ErrDisconnected, err, socket)
+	} else if err != nil {
+		return nil, err
+	}
+	s, err := l.openStore(ctx, openLike)
+	if err != nil {
+		l.conn.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+// link is a connected store's way to its server.
+//
+// The rest of such a store is an ordinary one that places nothing: it has the
+// models' headers, layouts and addresses, and does the copying and publishing.
+// What decides where weights live is forwarded.
+type link struct {
+	socket string
+	conn   *control.Client
+	lender wire.Lender
+	store  *Store
+	work   sync.WaitGroup
+
+	mapping  sync.Mutex
+	borrower *vram.Borrower // guarded by mapping; nil until the store is open
+
+	mu        sync.Mutex // after Store.mu
+	closed    bool
+	grants    map[uint64]*grant
+	lastGrant uint64
+	recalls   uint64           // of kept leases, so far
+	hits      map[uint64]int64 // by model, not yet reported
+	stopHits  func() bool
+	lastStats stats.Snapshot
+	stopTrace func() error
+}
+
+func (l *link) openStore(ctx context.Context, openLike func(vram.Info) (vram.Device, error)) (*Store, error) {
+	if err := l.call(ctx, wire.Borrow, nil, &l.lender); err != nil {
+		return nil, err
+	}
+	dev, err := openLike(vram.Info{Name: l.lender.Device, UUID: l.lender.UUID, Granule: l.lender.Granule})
+	if err != nil {
+		return nil, fmt.Errorf("the server at %s uses %s: %w", l.socket, l.lender.Device, err)
+	}
+	s, err := Open(Options{Backend: dev, VRAM: l.lender.Granule, RAM: clientRAM, CacheDir: l.lender.CacheDir, CacheSize: l.lender.CacheSize})
+	if err != nil {
+		return nil, errors.Join(err, dev.Close())
+	}
+	s.link, s.closeDevice = l, dev.Close
+	l.mapping.Lock()
+	defer l.mapping.Unlock()
+	l.store, l.borrower = s, vram.NewBorrower(dev)
+	return s, nil
+}
+
+// gone returns an error once the connection has ended.
+func (l *link) gone() error {
+	if ctx := l.conn.Context(); ctx.Err() != nil {
+		return l.explain(context.Cause(ctx))
+	}
+	return nil
+}
+
+func (l *link) call(ctx context.Context, method string, params, result any, files ...*os.File) error {
+	return l.explain(l.conn.Call(ctx, method, params, result, files...))
+}
+
+func (l *link) explain(err error) error {
+	remote, _ := errors.AsType[*control.Error](err)
+	switch {
+	case errors.Is(err, control.ErrUnknownMethod):
+		return fmt.Errorf("the server at %s is too old to lend weights; upgrade it: %w", l.socket, err)
+	case errors.Is(err, ErrDisconnected):
+		return fmt.Errorf("the server at %s has gone (%w); leases stay valid, so release them, close this store and connect again", l.socket, err)
+	case remote != nil && errors.Is(err, ErrTooLarge):
+		var detail struct {
+			Tier   string `json:"tier"`
+			Budget int64  `json:"budget_bytes"`
+			Needed int64  `json:"needed_bytes"`
+		}
+		if json.Unmarshal(remote.Detail, &detail) == nil {
+			return &TooLargeError{Tier: detail.Tier, Budget: detail.Budget, Needed: detail.Needed, message: remote.Message}
+		}
+	}
+	return err
+}
+
+// notify drops errors: one means that the connection has ended, which the next call reports.
+func (l *link) notify(name string, body any) { _ = l.conn.Notify(name, body) }
+
+func (l *link) attach(ctx context.Context, m *Model, opts LoadOptions) error {
+	var attached wire.Attached
+	err := l.call(ctx, wire.Attach, wire.AttachParams[Group]{
+		LoadParams: wire.LoadParams{Path: m.source.path, Name: opts.Name, Priority: opts.Priority},
+		Digest:     m.identity(), Alone: opts.Alone, With: m.source.keys, Groups: opts.Groups,
+	}, &attached)
+	m.attachedAs, m.source.Name = attached, attached.Name
+	return err
+}
+
+// detach is for a model that has no lease out.
+func (l *link) detach(ctx context.Context, m *Model) (err error) {
+	if err := l.giveUp(ctx, func(g *grant) bool { return g.model == m }); err != nil {
+		return err
+	}
+	l.reportHits()
+	l.notify(wire.Detach, m.attachedAs.Model)
+	l.mapping.Lock()
+	defer l.mapping.Unlock()
+	for i := range m.blocks {
+		err = errors.Join(err, l.borrower.Unbind(m.blocks[i].memory))
+	}
+	return err
+}
+
+// forward has the server do what changes where a model's weights are. It first
+// reports the releases under way, which the caller takes for done.
+func (m *Model) forward(ctx context.Context, method string, params any) error {
+	s := m.store
+	s.mu.Lock()
+	err := m.usable()
+	s.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	return s.link.settled(ctx, method, params)
+}
+
+func (l *link) settled(ctx context.Context, method string, params any) error {
+	if err := l.awaitReleases(ctx, nil, 0); err != nil {
+		return err
+	}
+	return l.call(ctx, method, params, nil)
+}
+
+func (m *Model) target(groups []string) wire.Target {
+	return wire.Target{Model: m.attachedAs.Name, Groups: groups}
+}
+
+func (l *link) setBudget(ctx context.Context, tier stats.Tier, budget int64) error {
+	text := strconv.FormatInt(budget, 10)
+	if tier == stats.VRAM {
+		return l.settled(ctx, wire.Budget, wire.BudgetParams{VRAM: text})
+	}
+	return l.settled(ctx, wire.Budget, wire.BudgetParams{RAM: text})
+}
+
+// stats returns the server's figures or, if it has gone, the last that it gave.
+func (l *link) stats(reset bool) stats.Snapshot {
+	l.reportHits()
+	var now stats.Snapshot
+	err := l.call(context.Background(), wire.Stats, wire.StatsParams{Reset: reset}, &now)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if err == nil {
+		l.lastStats = now
+	}
+	return l.lastStats
+}
+
+func (l *link) status() (status Status) {
+	l.reportHits()
+	if l.call(context.Background(), wire.Status, nil, &status) != nil {
+		return Status{Device: l.lender.Device, Stats: l.stats(false)}
+	}
+	return status
+}
+
+// record has the server write to a file, since it must not wait for w, and copies that at the end.
+func (l *link) record(w io.Writer) (stop func() error, err error) {
+	file, err := os.CreateTemp("", "tierstore-trace-")
+	if err != nil {
+		return nil, err
+	}
+	if err := errors.Join(os.Remove(file.Name()), l.call(context.Background(), wire.StartTrace, nil, nil, file)); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	stop = sync.OnceValue(func() error {
+		err := l.call(context.Background(), wire.StopTrace, nil, nil)
+		_, copyErr := io.Copy(w, io.NewSectionReader(file, 0, 1<<62))
+		return errors.Join(err, copyErr, file.Close())
+	})
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.stopTrace = stop
+	return stop, nil
+}
+
+// close is for a store whose models are all unloaded.
+func (l *link) close() (err error) {
+	l.mu.Lock()
+	l.closed = true
+	stopTrace := l.stopTrace
+	l.mu.Unlock()
+	if stopTrace != nil {
+		err = stopTrace()
+	}
+	l.mapping.Lock()
+	err = errors.Join(err, l.borrower.Close())
+	l.mapping.Unlock()
+
+	// Without this word, the server would wait for the process to end.
+	ctx, cancel := context.WithTimeout(context.Background(), keptPatience)
+	defer cancel()
+	_ = l.call(ctx, wire.Leave, nil, nil)
+	l.conn.Close()
+	l.work.Wait()
+	return err
+}

@@ -1,0 +1,16 @@
+package tiered
+
+import (
+	"context"
+
+	"github.com/tierstore/tierstore/vram"
+)
+
+// ConnectOn is Connect for a client that shares the test's device, and so its streams.
+func ConnectOn(ctx context.Context, socket string, dev vram.Device) (*Store, error) {
+	return connect(ctx, socket, func(vram.Info) (vram.Device, error) { return staysOpen{dev}, nil })
+}
+
+type staysOpen struct{ vram.Device }
+
+func (staysOpen) Close() error { return nil }
