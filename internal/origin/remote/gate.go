@@ -7,8 +7,12 @@ import (
 	"sync/atomic"
 )
 
-// maxRequests is how many requests a model keeps in flight.
-const maxRequests = 32
+const (
+	// maxRequests is how many requests a model keeps in flight.
+	maxRequests = 32
+	// maxUrgent lets the pieces under the pipeline's 32 MiB of reads all come in one round.
+	maxUrgent = 48
+)
 
 // turn is a piece's place in the queue for requests.
 type turn struct {
@@ -70,7 +74,7 @@ func (g *gate) change(do func()) {
 	do()
 	for len(g.waiting) > 0 {
 		next := slices.IndexFunc(g.waiting, func(t *ticket) bool { return t.urgent.Load() })
-		if g.urgent == maxRequests || next < 0 && g.all >= maxRequests {
+		if g.urgent == maxUrgent || next < 0 && g.all >= maxRequests {
 			return
 		}
 		t := g.waiting[max(next, 0)]

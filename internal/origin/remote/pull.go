@@ -1,6 +1,7 @@
 package remote
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -22,37 +23,40 @@ func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
 	}
 	all, ctx := errgroup.WithContext(ctx)
 	checks, fetches := make(chan struct{}, parallelChecks), make(chan struct{}, maxRequests+maxRequests/4)
-	// run starts work once one of the slots is free.
-	run := func(slots chan struct{}, work func() error) {
-		select {
-		case slots <- struct{}{}:
-			all.Go(func() error {
-				defer func() { <-slots }()
-				return work()
-			})
-		case <-ctx.Done():
-			all.Go(func() error { return context.Cause(ctx) })
-		}
-	}
 	for _, f := range m.Files {
 		missing := f.survey(ctx, progress)
-		if f.needsCheck(ctx) { // the hash follows the pieces as they arrive
-			run(checks, func() error { return f.check(ctx, f.usePulled) })
+		if f.needsCheck(ctx) && take(ctx, checks) {
+			all.Go(func() error { // the hash follows the pieces as they arrive
+				defer func() { <-checks }()
+				return f.check(ctx, f.usePulled)
+			})
 		}
 		for _, piece := range missing {
-			run(fetches, func() error {
-				err := f.fetch(piece, false).wait(ctx)
+			if !take(ctx, fetches) {
+				break
+			}
+			flight := f.fetch(piece, false) // here, so that flights start in the file's order
+			all.Go(func() error {
+				defer func() { <-fetches }()
+				err := flight.wait(ctx)
 				if err == nil {
 					progress(f.pieceLen(piece))
 				}
 				return err
 			})
-			if ctx.Err() != nil {
-				break
-			}
 		}
 	}
-	return all.Wait()
+	stopped := context.Cause(ctx) // Wait ends the context in any case
+	return cmp.Or(all.Wait(), stopped)
+}
+
+// take waits for a free slot, and reports whether there is still reason to use it.
+func take(ctx context.Context, slots chan<- struct{}) bool {
+	select {
+	case slots <- struct{}{}:
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
 }
 
 // survey returns the pieces that must be fetched, and tells progress of the others.

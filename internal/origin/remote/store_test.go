@@ -146,12 +146,11 @@ func digest(t *testing.T, store *tiered.Store, model *tiered.Model) string {
 // lease during a pull, from an origin that is far away and caps each connection.
 // All times include the listing and the header.
 func BenchmarkColdStart(b *testing.B) {
-	const layerBytes = 16 << 20
-	for _, rate := range []float64{5e6, 10e6} {
-		b.Run(fmt.Sprintf("%gMBps", rate/1e6), func(b *testing.B) {
-			api, files := serve(b, layerBytes)
+	for _, c := range []struct{ modelMiB, megabytesPerSec int64 }{{512, 5}, {512, 10}, {1024, 10}} {
+		b.Run(fmt.Sprintf("%dMiB,%dMBps", c.modelMiB, c.megabytesPerSec), func(b *testing.B) {
+			api, files := serve(b, c.modelMiB<<20/32)
 			for _, proxy := range []*origintest.Proxy{api, files} {
-				proxy.Set(origintest.Weather{Latency: 30 * time.Millisecond, Rate: rate})
+				proxy.Set(origintest.Weather{Latency: 30 * time.Millisecond, Rate: float64(c.megabytesPerSec) * 1e6})
 			}
 			stream := oneStream(b)
 			var pull, first time.Duration
@@ -168,6 +167,7 @@ func BenchmarkColdStart(b *testing.B) {
 	}
 }
 
+// oneStream times the first 16th of the transfer, and scales that up.
 func oneStream(b *testing.B) time.Duration {
 	began := time.Now()
 	hub, err := origin.Open(b.Context(), origintest.Model)
@@ -177,9 +177,10 @@ func oneStream(b *testing.B) time.Duration {
 	body, err := hub.Get(b.Context(), objects[0], 0, objects[0].Size)
 	must(b, err)
 	defer body.Close()
-	_, err = io.CopyN(io.Discard, body, objects[0].Size)
+	flowing := time.Now()
+	_, err = io.CopyN(io.Discard, body, objects[0].Size/16)
 	must(b, err)
-	return time.Since(began)
+	return flowing.Sub(began) + 16*time.Since(flowing)
 }
 
 // coldStart pulls into an empty folder. It returns the time until the pull has
