@@ -11,16 +11,9 @@ import (
 	"testing"
 )
 
-type fileSource struct {
-	*os.File
-	size int64
-}
-
-func (f fileSource) Size() int64 { return f.size }
-
-func openFile(path string) (fileSource, error) {
-	f, size, err := openRegular(path)
-	return fileSource{f, size}, err
+func openFile(path string) (Source, error) {
+	dir, name := filepath.Split(path)
+	return localDir(dir).open(name)
 }
 
 func load(t testing.TB, path string) (*Checkpoint, error) {

@@ -170,21 +170,21 @@ func TestOpenAbsentPath(t *testing.T) {
 
 // flakySource counts itself open, and fails reads with err.
 type flakySource struct {
-	fileSource
+	Source
 	open *atomic.Int32
 	err  error
 }
 
 func (s flakySource) Close() error {
 	s.open.Add(-1)
-	return s.fileSource.Close()
+	return s.Source.Close()
 }
 
 func (s flakySource) ReadAt(p []byte, off int64) (int, error) {
 	if s.err != nil {
 		return 0, s.err
 	}
-	return s.fileSource.ReadAt(p, off)
+	return s.Source.ReadAt(p, off)
 }
 
 func TestFailedOpenClosesEverything(t *testing.T) {
@@ -205,7 +205,7 @@ func TestFailedOpenClosesEverything(t *testing.T) {
 			}
 			open.Add(1)
 			s.open = &open
-			s.fileSource, err = openFile(path)
+			s.Source, err = openFile(path)
 			return s, err
 		})
 		cancel()

@@ -146,7 +146,7 @@ func digest(t *testing.T, store *tiered.Store, model *tiered.Model) string {
 // lease during a pull, from an origin that is far away and caps each connection.
 // All times include the listing and the header.
 func BenchmarkColdStart(b *testing.B) {
-	for _, c := range []struct{ modelMiB, megabytesPerSec int64 }{{512, 5}, {512, 10}, {1024, 10}} {
+	for _, c := range []struct{ modelMiB, megabytesPerSec int64 }{{512, 5}, {512, 10}, {1024, 10}, {2048, 10}} {
 		b.Run(fmt.Sprintf("%dMiB,%dMBps", c.modelMiB, c.megabytesPerSec), func(b *testing.B) {
 			api, files := serve(b, c.modelMiB<<20/32)
 			for _, proxy := range []*origintest.Proxy{api, files} {
