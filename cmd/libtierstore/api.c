@@ -63,6 +63,9 @@ ENTRY(unpin, (tierstore_model model, const_string *groups, size_t count), goUnpi
 ENTRY(sleep, (tierstore_model model, const char *tier, tierstore_wait *wait), goSleep(model, tier, wait))
 ENTRY(wake, (tierstore_model model, tierstore_wait *wait), goWake(model, wait))
 ENTRY(pack, (tierstore_model model, tierstore_wait *wait), goPack(model, wait))
+ENTRY(pull, (tierstore_model model, tierstore_wait *wait), goPull(model, wait))
+ENTRY(save_files, (tierstore_model model, const char *folder, const_string *patterns, size_t count, tierstore_wait *wait),
+	goSaveFiles(model, folder, patterns, count, wait))
 ENTRY(set_priority, (tierstore_model model, int32_t priority), goSetPriority(model, priority))
 
 ENTRY(consumer_open, (tierstore_store store, uintptr_t stream, tierstore_consumer *consumer), goConsumerOpen(store, stream, consumer))

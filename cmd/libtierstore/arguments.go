@@ -32,14 +32,18 @@ func array[T any](name string, first *T, count C.size_t) ([]T, error) {
 }
 
 func groupNames(first *C.const_string, count C.size_t) ([]string, error) {
-	pointers, err := array("groups", first, count)
+	return texts("groups", first, count)
+}
+
+func texts(name string, first *C.const_string, count C.size_t) ([]string, error) {
+	pointers, err := array(name, first, count)
 	if err != nil {
 		return nil, err
 	}
 	names := make([]string, len(pointers))
 	for i, p := range pointers {
 		if p == nil {
-			return nil, badArgument("groups[%d] is NULL", i)
+			return nil, badArgument("%s[%d] is NULL", name, i)
 		}
 		names[i] = C.GoString(p)
 	}

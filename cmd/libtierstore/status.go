@@ -40,6 +40,7 @@ var statuses = []struct {
 	{tiered.ErrOutOfMemory, C.TIERSTORE_ERR_DEVICE},
 	{vram.ErrCapturing, C.TIERSTORE_ERR_DEVICE},
 	{fs.ErrNotExist, C.TIERSTORE_ERR_NO_FILE},
+	{tiered.ErrOrigin, C.TIERSTORE_ERR_ORIGIN},
 }
 
 // enter runs the body of an exported function. That is on the caller's thread,

@@ -37,7 +37,7 @@ typedef enum {
 	TIERSTORE_ERR_ARGUMENT = 2,    // an argument cannot be right
 	TIERSTORE_ERR_CLOSED = 3,      // the handle was closed, unloaded or released
 	TIERSTORE_ERR_NOT_FOUND = 4,   // no such group, tensor or published key
-	TIERSTORE_ERR_NO_FILE = 5,     // no such path
+	TIERSTORE_ERR_NO_FILE = 5,     // no such path, model or bucket
 	TIERSTORE_ERR_TOO_LARGE = 6,   // it can never fit: see tierstore_error_needed()
 	TIERSTORE_ERR_BUSY = 7,        // waiting would deadlock: release a lease first
 	TIERSTORE_ERR_LEASED = 8,      // leases are in the way; the message names them
@@ -50,6 +50,7 @@ typedef enum {
 	TIERSTORE_ERR_FORK = 15,       // the process was forked after the library was loaded
 	TIERSTORE_ERR_OTHER = 16,      // such as a failed read or driver call
 	TIERSTORE_ERR_DEVICE_LOST = 17, // the device can do no more work: release, close, and restart the process
+	TIERSTORE_ERR_ORIGIN = 18,     // the hub or S3 refused, or could not be reached
 } tierstore_status;
 
 // The library's version, which may be newer than this header's.
@@ -81,7 +82,7 @@ tierstore_status tierstore_cancel(tierstore_handle pending);
 
 // ---- Stores
 
-// Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace".
+// Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace", "socket".
 tierstore_status tierstore_open(const char *options, tierstore_store *store);
 // Frees everything. While leases are out it frees nothing, refuses new work, and
 // gives TIERSTORE_ERR_LEASED; call it again after their release.
@@ -98,6 +99,9 @@ tierstore_status tierstore_set_budget(tierstore_store store, const char *options
 tierstore_status tierstore_drop(tierstore_handle handle);
 
 // ---- Models
+//
+// A path is local, hf://org/name[@revision][/file] or s3://bucket/prefix. HF_ and
+// AWS_ variables are read once, as the library is loaded.
 
 // Describes a checkpoint, with no store.
 tierstore_status tierstore_inspect(const char *path, tierstore_wait *wait, char **json);
@@ -115,6 +119,11 @@ tierstore_status tierstore_sleep(tierstore_model model, const char *tier, tierst
 tierstore_status tierstore_wake(tierstore_model model, tierstore_wait *wait);
 // Packs now what a store with the option "pack" would pack in the background.
 tierstore_status tierstore_pack(tierstore_model model, tierstore_wait *wait);
+// Fetches a remote model into the cache folder, ahead of need.
+tierstore_status tierstore_pull(tierstore_model model, tierstore_wait *wait);
+// Copies into a folder those of a remote model's files that match a pattern, such as "*.json".
+tierstore_status tierstore_save_files(tierstore_model model, const char *folder,
+	const char *const *patterns, size_t count, tierstore_wait *wait);
 // Weights of lower priority are evicted first.
 tierstore_status tierstore_set_priority(tierstore_model model, int32_t priority);
 

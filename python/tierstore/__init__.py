@@ -21,6 +21,7 @@ from ._errors import (
     ForkError,
     LeasedError,
     NotFoundError,
+    OriginError,
     TooLargeError,
     UnsupportedError,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "LeasedError",
     "Model",
     "NotFoundError",
+    "OriginError",
     "Part",
     "Selection",
     "Store",

@@ -25,6 +25,7 @@ ERRORS: dict[int, type[_errors.Error]] = {
     13: _errors.DeviceError,
     15: _errors.ForkError,
     17: _errors.DeviceLostError,
+    18: _errors.OriginError,
 }
 
 
@@ -79,6 +80,8 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "unpin": (_HANDLE, *_GROUPS),
     "sleep": (_HANDLE, _TEXT, _WAIT),
     "pack": (_HANDLE, _WAIT),
+    "pull": (_HANDLE, _WAIT),
+    "save_files": (_HANDLE, _TEXT, *_GROUPS, _WAIT),
     "wake": (_HANDLE, _WAIT),
     "set_priority": (_HANDLE, c_int32),
     "consumer_open": (_HANDLE, c_size_t, _NEW_HANDLE),

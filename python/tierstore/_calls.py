@@ -6,6 +6,7 @@ import ctypes
 import json
 import operator
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -95,7 +96,14 @@ def encode(name: str) -> bytes:
         raise ArgumentError(f"names and options must be valid Unicode: {error}") from None
 
 
+def is_url(path: Path) -> bool:
+    return re.match(r"[A-Za-z0-9+]+://", os.fsdecode(path)) is not None
+
+
 def encode_path(path: Path) -> bytes:
+    name = os.fsdecode(path)
+    if re.match(r"(hf|s3):/[^/]", name) and not os.path.exists(name):
+        raise ArgumentError("the URL has one slash after its scheme, as pathlib leaves it: pass a str, with two")
     return _terminable(os.fsencode(path))
 
 

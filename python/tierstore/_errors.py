@@ -18,7 +18,7 @@ class NotFoundError(Error, LookupError):
 
 
 class PathNotFoundError(NotFoundError, FileNotFoundError):
-    """There is no such path."""
+    """There is no such path, model on the hub, or bucket."""
 
 
 class TooLargeError(Error):
@@ -43,6 +43,10 @@ class CheckpointError(Error):
 
 class ChangedError(Error):
     """A file was modified after it was loaded."""
+
+
+class OriginError(Error):
+    """The hub or S3 refused, or could not be reached."""
 
 
 class DamagedError(Error):

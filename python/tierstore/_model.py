@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from ._abi import Target, library
-from ._calls import Handle, call, check, encode, encode_names, integer, query
+from ._calls import Handle, Path, call, check, encode, encode_names, encode_path, integer, query
 from ._errors import ArgumentError, ClosedError
 from ._info import Part, bounds, parse_info
 from ._lease import Lease, Selection
@@ -73,6 +73,14 @@ class Model:
     def pack(self) -> None:
         """Pack now what a store with pack=True would pack in the background."""
         call(library().tierstore_pack, self._handle)
+
+    def pull(self) -> None:
+        """Fetch an hf:// or s3:// model into the cache folder, ahead of need."""
+        call(library().tierstore_pull, self._handle)
+
+    def save_files(self, folder: Path, *patterns: str) -> None:
+        """Copy into a folder those of an hf:// or s3:// model's files that match a pattern, such as "tokenizer*"."""
+        call(library().tierstore_save_files, self._handle, encode_path(folder), *encode_names(patterns))
 
     def set_priority(self, priority: int) -> None:
         """Weights of lower priority are evicted first."""

@@ -33,6 +33,8 @@ type Model struct {
 
 	opts    Options
 	root    string // the URL that the objects' names follow
+	named   string // the file or folder under root that the URL names, if any
+	objects map[string]origin.Object
 	origin  origin.Origin
 	retrier *origin.Retrier
 	cache   *nvme.Cache
@@ -80,18 +82,18 @@ func Open(ctx context.Context, url string, opts Options) (*Model, error) {
 }
 
 func (m *Model) readHeaders(ctx context.Context, url string, list listing) (err error) {
-	m.root = strings.TrimSuffix(url, "/"+list.File)
+	m.root, m.named = strings.TrimSuffix(url, "/"+list.File), list.File
 	_, name, _ := strings.Cut(m.root, "://")
 	name, _, _ = strings.Cut(name, "@")
 	tree := checkpoint.Listing{Root: m.root, Name: name, Path: list.File, Alone: m.opts.Alone}
-	objects := make(map[string]origin.Object, len(list.Objects))
+	m.objects = make(map[string]origin.Object, len(list.Objects))
 	for _, o := range list.Objects {
 		if fs.ValidPath(o.Name) && o.Name != "." && o.Size >= 0 {
-			tree.Files, objects[o.Name] = append(tree.Files, o.Name), o
+			tree.Files, m.objects[o.Name] = append(tree.Files, o.Name), o
 		}
 	}
 	m.Checkpoint, m.Files, err = checkpoint.OpenListed(ctx, tree, func(name string) (*File, error) {
-		return m.newFile(objects[name]), nil
+		return m.newFile(m.objects[name]), nil
 	})
 	return err
 }

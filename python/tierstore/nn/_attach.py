@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from .. import ArgumentError, Model, Store
+from .._calls import encode_path, is_url
 from ._bind import bind, opened, unbound
 from ._origin import Checkpoint, Published
 from ._placeholder import Placeholder
@@ -54,7 +55,8 @@ def attach(
         torch.inference_mode(False),
     ):
         if checkpoint is not None:
-            _attach_checkpoint(module, os.path.abspath(checkpoint), store, owned)
+            path = os.fsdecode(encode_path(checkpoint))
+            _attach_checkpoint(module, path if is_url(path) else os.path.abspath(path), store, owned)
         elif key is not None and all(parameter.is_meta for parameter in module.parameters()):
             _attach_published(module, key, store, owned)
         else:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from .. import ChangedError, DamagedError, Group, Model, NotFoundError, Store, TensorInfo, inspect
+from .. import ChangedError, DamagedError, Group, Model, NotFoundError, Store, TensorInfo
 from .._torch import file_dtype
 from ._recipe import Read, Recipe, is_servable
 
@@ -35,7 +35,8 @@ class Checkpoint:
         return Read(recipe.shape, recipe.dtype, name)
 
     def open(self, groups: Sequence[Group]) -> Model:
-        self._check(inspect(self._path).version)
+        with self._store.load(self._path) as files:
+            self._check(files.info.version)
         if not self._conversions:
             return self._store.load(self._path, groups=groups)
         digest = hashlib.sha256(repr((self._version, self._conversions)).encode())

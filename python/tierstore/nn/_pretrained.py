@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from .. import Store
+from .. import ChangedError, Store
+from .._calls import encode_path, is_url
 from ._bind import bind, opened, unbound
 from ._experts import IMPLEMENTATION
 from ._origin import Checkpoint
 from ._recipe import Recipe
+from ._remote import stand_in
 from ._repository import find_class, find_weights, read_config
 from ._trace import Trace, Traced
 
@@ -26,6 +29,7 @@ def from_pretrained(
     ram: int | str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     pack: bool = False,
+    socket: str | os.PathLike[str] | bool | None = None,
     store: Store | None = None,
     dtype: str | torch.dtype | None = None,
     model_class: type | None = None,
@@ -33,31 +37,36 @@ def from_pretrained(
 ) -> Any:
     """Return a transformers model whose weights are leased from a store around their use.
 
-    `path` is a folder or a hub id. Without `store`, one is opened from `device`, `vram`, `ram`,
-    `cache_dir` and `pack`, and closed with the model. `model_class` is a model's class or an auto
-    class; the default is the class that saved the checkpoint. Other options go to transformers.
-    The model's `tierstore` attribute is a `Handle`.
+    `path` is a folder, a hub id, or an hf:// or s3:// URL, whose weights are fetched as they are used.
+    Without `store`, one is opened from `device`, `vram`, `ram`, `cache_dir`, `pack` and `socket`, and
+    closed with the model. `model_class` is a model's class or an auto class; the default is the class
+    that saved the checkpoint. Other options go to transformers. The model's `tierstore` attribute is a
+    `Handle`.
     """
-    name = os.path.expanduser(path)
-    config = read_config(name, options)
-    cls = find_class(name, config, model_class, options)
-    weights = find_weights(name, config, options)
+    name = os.path.expanduser(os.fsdecode(encode_path(path)))
     route = options.get("experts_implementation") in (None, IMPLEMENTATION)
     if route:
         options.pop("experts_implementation", None)
 
     owned = store is None
     with (
-        opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None) as store,
+        opened(
+            store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None, socket=socket or None
+        ) as store,
+        stand_in(name, store, options) if is_url(name) else nullcontext((name, None)) as (folder, version),
         torch.inference_mode(False),
     ):
-        loading = _Loading(store, weights)
+        config = read_config(folder, options)
+        cls = find_class(folder, config, model_class, options)
+        loading = _Loading(store, name if version else find_weights(name, config, options), version)
         try:
-            result = loading.through(cls).from_pretrained(name, dtype=dtype, **options)
+            result = loading.through(cls).from_pretrained(folder, dtype=dtype, **options)
             model = result[0] if isinstance(result, tuple) else result
             recipes, origin = recipes_of(model), loading.origin
         finally:
             loading.close()
+        if version:
+            model.name_or_path = model.config.name_or_path = name
         bind(model, recipes, store, origin, origin.serve, owns_store=owned, route=route)
     return result
 
@@ -67,8 +76,8 @@ class _Loading:
 
     origin: Checkpoint
 
-    def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path = store, path
+    def __init__(self, store: Store, path: str, version: str | None) -> None:
+        self._store, self._path, self._version = store, path, version
         self._trace: Trace | None = None
 
     def through(self, cls: Any) -> Any:
@@ -87,7 +96,10 @@ class _Loading:
 
     def _load(self, model: Any, state_dict: Any, files: Any, load_config: Any) -> tuple[Any, None]:
         self._trace = Trace(self._store.load(self._path))
-        self.origin = Checkpoint(self._store, self._path, self._trace.files.info.version)
+        version = self._trace.files.info.version
+        if self._version not in (None, version):
+            raise ChangedError(f"{self._path} has changed since its config was read: load it again")
+        self.origin = Checkpoint(self._store, self._path, version)
         return _load(model, self._trace, load_config, self._path), None
 
     def _finalize(self, model: Any, load_config: Any, report: Any) -> Any:

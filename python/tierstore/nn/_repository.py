@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import ArgumentError, CheckpointError, UnsupportedError
 
-_LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
+LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
 _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "distributed_config", "state_dict")
 
 
@@ -86,7 +86,7 @@ def find_weights(name: str, config: Any, options: Mapping[str, Any]) -> str:
 
 
 def _locating(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {option: options[option] for option in _LOCATING if option in options}
+    return {option: options[option] for option in LOCATING if option in options}
 
 
 def _quantized(what: str) -> UnsupportedError:

@@ -1,0 +1,58 @@
+"""A local stand-in for a model at an hf:// or s3:// URL."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .. import ArgumentError, CheckpointError, Info, Store, UnsupportedError
+from ._repository import LOCATING
+
+
+@contextmanager
+def stand_in(url: str, store: Store, options: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield a folder from which transformers can build the model, with no weights in it, and the model's version."""
+    for option in (*LOCATING, "variant"):
+        if options.get(option):
+            raise ArgumentError(
+                f"{option}= does not apply to a URL: name a revision, folder or file in the URL, "
+                "and set HF_TOKEN, HTTPS_PROXY or HF_HUB_OFFLINE for the rest"
+            )
+    with tempfile.TemporaryDirectory(prefix="tierstore-") as name:
+        folder = Path(name)
+        with store.load(url) as model:
+            code = ("*.py", "custom_generate/*") if options.get("trust_remote_code") else ()
+            model.save_files(folder, "config.json", "generation_config.json", *code)
+        if any(file.lower().endswith(".gguf") for file in model.info.files):
+            raise UnsupportedError(f"{url} is GGUF: name safetensors weights, or use Store.load")
+        if options.get("config") is None:
+            _adapt_config(folder / "config.json", url)
+        (folder / "model.safetensors").write_bytes(_empty_weights(model.info))
+        yield name, model.info.version
+
+
+def _adapt_config(path: Path, url: str) -> None:
+    """Check that the config is there, and let it name no weights but the stand-in's."""
+    try:
+        config = dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        raise CheckpointError(f"{url} has no config.json: put one beside the weights, or pass config=") from None
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"the config.json of {url} is not a JSON object ({error}): upload it again") from None
+    if weights := config.pop("transformers_weights", None):
+        if not url.endswith((".safetensors", ".json")):
+            raise ArgumentError(f"the config of {url} names its weights: add /{weights} to the URL")
+        path.write_text(json.dumps(config))
+
+
+def _empty_weights(info: Info) -> bytes:
+    """Return a file from which transformers infers the checkpoint's dtype, should the config lack one."""
+    dtypes = (info.tensors[name].dtype for name in sorted(info.tensors))
+    dtype = next((dtype for dtype in dtypes if dtype in ("BF16", "F16", "F32", "F64")), "F32")
+    tensor = {"dtype": dtype, "shape": [0], "data_offsets": [0, 0]}
+    header = json.dumps({"__metadata__": {"format": "pt"}, "empty": tensor}).encode()
+    return len(header).to_bytes(8, "little") + header
