@@ -23,10 +23,12 @@ const (
 	parallelHeads = 16
 )
 
+var errLong = errors.New("the listing is too long")
+
 // List takes the key for a prefix if anything lies under it, and else for an object's.
 func (b *bucket) List(ctx context.Context) ([]origin.Object, string, error) {
 	prefix := b.prefix()
-	objects, err := b.list(ctx, prefix, true)
+	objects, err := b.list(ctx, prefix, true, maxPages)
 	switch {
 	case len(objects) > 0:
 		return objects, "", b.describeAll(ctx, prefix, objects)
@@ -49,8 +51,8 @@ func (b *bucket) empty() error {
 	return fmt.Errorf("%w: the bucket has nothing at or under %s; check the prefix, whose case matters and which must end at a slash or a whole key", origin.ErrAbsent, b.url(b.key))
 }
 
-// listObject lists the object that the URL names, with its neighbours if it is
-// one of a set. refusal is why the key could not be listed as a prefix, if so.
+// listObject lists the object that the URL names, and its neighbours.
+// refusal is why the key could not be listed as a prefix, if so.
 func (b *bucket) listObject(ctx context.Context, refusal error) ([]origin.Object, string, error) {
 	folder, file := path.Split(b.key)
 	object, err := b.head(ctx, folder, file)
@@ -62,15 +64,19 @@ func (b *bucket) listObject(ctx context.Context, refusal error) ([]origin.Object
 	case err != nil:
 		return nil, "", err
 	}
-	isIndex := strings.HasSuffix(file, ".json")
-	if !isIndex && !strings.Contains(file, "-of-") {
-		return []origin.Object{beside(object)}, file, nil
+	var objects []origin.Object
+	if isIndex := strings.HasSuffix(file, ".json"); isIndex || strings.Contains(file, "-of-") {
+		if objects, err = b.list(ctx, folder, isIndex, maxPages); err == nil {
+			err = b.describeAll(ctx, folder, objects)
+		}
+	} else {
+		// It can do without its neighbours, such as config.json, so they get one page.
+		objects, err = b.list(ctx, folder, false, 1)
+		if errors.Is(err, errForbidden) || errors.Is(err, errLong) {
+			err = nil
+		}
+		objects = append(slices.DeleteFunc(objects, func(o origin.Object) bool { return o.Name == file }), object)
 	}
-	objects, err := b.list(ctx, folder, isIndex)
-	if err != nil {
-		return nil, "", err
-	}
-	err = b.describeAll(ctx, folder, objects)
 	for i := range objects {
 		objects[i] = beside(objects[i])
 	}
@@ -78,12 +84,12 @@ func (b *bucket) listObject(ctx context.Context, refusal error) ([]origin.Object
 }
 
 // list returns the objects under prefix, pinned by their ETags.
-func (b *bucket) list(ctx context.Context, prefix string, deep bool) (objects []origin.Object, err error) {
+func (b *bucket) list(ctx context.Context, prefix string, deep bool, pages int) (objects []origin.Object, err error) {
 	in := &sdk.ListObjectsV2Input{Bucket: &b.name, Prefix: &prefix}
 	if !deep {
 		in.Delimiter = aws.String("/")
 	}
-	for range maxPages {
+	for range pages {
 		page, err := call(ctx, b, b.client.ListObjectsV2, in)
 		if err != nil {
 			return nil, b.explain(ctx, err, "s3:ListBucket", prefix)
@@ -101,7 +107,7 @@ func (b *bucket) list(ctx context.Context, prefix string, deep bool) (objects []
 			return nil, fmt.Errorf("the server cut the listing of %s short, with no way to go on; it must support ListObjectsV2", b.url(prefix))
 		}
 	}
-	return nil, fmt.Errorf("the listing of %s runs past %d pages; give the model a prefix of its own", b.url(prefix), maxPages)
+	return nil, fmt.Errorf("%w: %s runs past %d pages; give the model a prefix of its own", errLong, b.url(prefix), pages)
 }
 
 func isFileName(name string) bool {
@@ -152,12 +158,15 @@ func (b *bucket) head(ctx context.Context, folder, name string) (origin.Object, 
 	if err != nil {
 		return origin.Object{}, b.explain(ctx, err, "s3:GetObject", folder+name)
 	}
+	if out.ContentLength == nil {
+		return origin.Object{}, origin.Transient{Err: fmt.Errorf("an answer for %s had no length; check for a proxy in the way", b.url(folder+name))}
+	}
 	p := pin{etag: unquote(out.ETag)}
 	// "null" is what a bucket gives when it will overwrite the object in place.
 	if id := aws.ToString(out.VersionId); id != "null" {
 		p.versionID = id
 	}
-	o := origin.Object{Name: name, Size: aws.ToInt64(out.ContentLength), Version: p.String()}
+	o := origin.Object{Name: name, Size: *out.ContentLength, Version: p.String()}
 	// A multipart upload's SHA-256 is of its parts' hashes. Its ETag ends in their count.
 	isWhole := out.ChecksumType == types.ChecksumTypeFullObject || out.ChecksumType == "" && !strings.Contains(p.etag, "-")
 	if sum, err := base64.StdEncoding.DecodeString(aws.ToString(out.ChecksumSHA256)); err == nil && len(sum) == 32 && isWhole {
