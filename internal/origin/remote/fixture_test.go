@@ -62,9 +62,11 @@ type rig struct {
 
 func newRig(t testing.TB, layers int, layerBytes int64) *rig {
 	r := &rig{t: t, data: safetensors(t, 0, layers, layerBytes)}
-	r.Hub = origintest.NewHub(t, map[string][]byte{weights: r.data, "config.json": []byte("{}"), "pytorch_model.bin": []byte("\x80\x02")})
+	r.Hub = origintest.NewHub(t, nil)
 	r.api, r.files = origintest.NewProxy(t, r.URL, origintest.Weather{}), origintest.NewProxy(t, r.FilesURL, origintest.Weather{})
 	r.FilesURL = r.files.URL
+	// The lock that this takes also orders the write above before the requests of other processes.
+	r.Commit(map[string][]byte{weights: r.data, "config.json": []byte("{}"), "pytorch_model.bin": []byte("\x80\x02")})
 	t.Setenv("HF_ENDPOINT", r.api.URL)
 	r.opts = Options{Cache: nvme.CacheOptions{Dir: t.TempDir()}, Counters: stats.New(nil)}
 	return r
