@@ -68,6 +68,7 @@ var benchmarks = []struct {
 	{"overlap", (*suite).overlap},
 	{"wake", (*suite).wake},
 	{"packed", (*suite).packed},
+	{"watched", (*suite).watched},
 	{"acquire", (*suite).acquire},
 	{"cold", (*suite).coldLoad},
 }
@@ -86,6 +87,7 @@ type suite struct {
 	stream vram.StreamID
 	link   *probe.Link
 	packs  string // the cache folder, while stores are to pack
+	socket string // while stores are to listen
 	report Report
 }
 

@@ -24,6 +24,7 @@ func (s *suite) roomy() int64 { return s.info.Bytes + s.info.Bytes/4 + 64*mebiby
 func (s *suite) withEngine(ctx context.Context, vramBudget, ramBudget int64, do func(*engine) error) (err error) {
 	e := &engine{suite: s}
 	opts := tiered.Options{Backend: s.Device, VRAM: max(vramBudget, 4*mebibyte), RAM: max(ramBudget, 2*mebibyte), Pack: s.packs != "", CacheDir: cmp.Or(s.packs, s.CacheDir), CacheSize: s.CacheSize}
+	opts.Socket = s.socket
 	if e.store, err = tiered.Open(opts); err != nil {
 		return err
 	}

@@ -15,12 +15,14 @@ from pathlib import Path
 
 import decoding
 import loading
+import sharing
 import torch
 from harness import Comparison, free_memory
 
 PARTS: dict[str, Callable[[Path, int], list[Comparison]]] = {
     "load": loading.compare,
     "dense": decoding.dense,
+    "sharing": sharing.compare,
     "mixture": lambda _, rounds: decoding.mixture(rounds),
 }
 

@@ -47,6 +47,7 @@ ENTRY(resume, (tierstore_handle pending, int64_t timeout_ms), goResume(pending, 
 ENTRY(cancel, (tierstore_handle pending), goCancel(pending))
 
 ENTRY(open, (const char *options, tierstore_store *store), goOpen(options, store))
+ENTRY(connect, (const char *socket, tierstore_store *store), goConnect(socket, store))
 ENTRY(close, (tierstore_store store), goClose(store))
 ENTRY(store_info, (tierstore_store store, char **json), goStoreInfo(store, json))
 ENTRY(stats, (tierstore_store store, char **json), goStats(store, json))

@@ -22,6 +22,7 @@ var statuses = []struct {
 	status C.tierstore_status
 }{
 	{context.Canceled, C.TIERSTORE_ERR_CANCELLED},
+	{tiered.ErrDisconnected, C.TIERSTORE_ERR_DISCONNECTED},
 	{tiered.ErrDeviceLost, C.TIERSTORE_ERR_DEVICE_LOST},
 	{tiered.ErrNotFound, C.TIERSTORE_ERR_NOT_FOUND},
 	{tiered.ErrArgument, C.TIERSTORE_ERR_ARGUMENT},

@@ -84,6 +84,20 @@ func goOpen(options *C.const_char, out *handle) C.tierstore_status {
 	})
 }
 
+//export goConnect
+func goConnect(socket *C.const_char, out *handle) C.tierstore_status {
+	return enter(func() error {
+		if err := required("store", out); err != nil {
+			return err
+		}
+		s, err := tiered.Connect(context.Background(), C.GoString((*C.char)(socket))) // NULL is the default
+		if err == nil {
+			*out = handles.add(&store{Store: s, closeTrace: func() error { return nil }})
+		}
+		return err
+	})
+}
+
 //export goClose
 func goClose(h handle) C.tierstore_status { return end[*store](h) }
 

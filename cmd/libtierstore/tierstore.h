@@ -51,6 +51,7 @@ typedef enum {
 	TIERSTORE_ERR_OTHER = 16,      // such as a failed read or driver call
 	TIERSTORE_ERR_DEVICE_LOST = 17, // the device can do no more work: release, close, and restart the process
 	TIERSTORE_ERR_ORIGIN = 18,     // the hub or S3 refused, or could not be reached
+	TIERSTORE_ERR_DISCONNECTED = 19, // there is no server, or it has gone: release, close, and connect again
 } tierstore_status;
 
 // The library's version, which may be newer than this header's.
@@ -84,6 +85,8 @@ tierstore_status tierstore_cancel(tierstore_handle pending);
 
 // Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace", "socket".
 tierstore_status tierstore_open(const char *options, tierstore_store *store);
+// A store whose weights belong to the server at the socket; NULL is where tierctl looks. Its leases are mapped read-only.
+tierstore_status tierstore_connect(const char *socket, tierstore_store *store);
 // Frees everything. While leases are out it frees nothing, refuses new work, and
 // gives TIERSTORE_ERR_LEASED; call it again after their release.
 tierstore_status tierstore_close(tierstore_store store);

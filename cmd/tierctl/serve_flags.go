@@ -31,6 +31,7 @@ func (f *serveFlags) define(cmd *cobra.Command) {
 	cmd.Flags().BoolVar(&f.each.warm, "warm", false, "bring as much of each model as fits to the top tier before reporting ready")
 	cmd.Flags().BoolVar(&f.each.pin, "pin", false, "keep each model whole in the top tier")
 	defineSocket(cmd, &f.socket)
+	cmd.Flags().StringVar(&f.socketGroup, "socket-group", "", "let the members of this `GROUP` use the socket too")
 	defineMetrics(cmd, &f.metrics)
 	defineLogStats(cmd, &f.logEvery)
 	define(cmd, &f.jsonLog, parseLogFormat, "log-format FORMAT", "text or json (default text)", "text", "json")

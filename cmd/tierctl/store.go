@@ -25,15 +25,16 @@ const simMemory = 4 << 30
 
 // storeFlags shape a store. The zero value gives the defaults.
 type storeFlags struct {
-	device    string
-	vram, ram size.Size
-	reads     nvme.Mode
-	cache     cacheFlags
-	pack      bool
-	simLink   int64
-	trace     string
-	logEvery  time.Duration // for commands that call defineLogStats
-	socket    string        // for those that call defineSocket
+	device      string
+	vram, ram   size.Size
+	reads       nvme.Mode
+	cache       cacheFlags
+	pack        bool
+	simLink     int64
+	trace       string
+	logEvery    time.Duration // for commands that call defineLogStats
+	socketGroup string
+	socket      string // for those that call defineSocket
 }
 
 func (f *storeFlags) define(cmd *cobra.Command) {
@@ -138,7 +139,7 @@ func (f *storeFlags) options(con *console, dev vram.Device) (tiered.Options, err
 	return tiered.Options{
 		Backend: dev, VRAM: vramBytes, RAM: ramBytes, Reads: f.reads,
 		Pack: f.pack, CacheDir: f.cache.dir, CacheSize: cacheBytes,
-		Logger: con.logger(), LogEvery: f.logEvery, Socket: f.socket,
+		Logger: con.logger(), LogEvery: f.logEvery, Socket: f.socket, SocketGroup: f.socketGroup,
 	}, cmp.Or(vramErr, ramErr, cacheErr)
 }
 

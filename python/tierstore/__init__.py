@@ -17,6 +17,7 @@ from ._errors import (
     DamagedError,
     DeviceError,
     DeviceLostError,
+    DisconnectedError,
     Error,
     ForkError,
     LeasedError,
@@ -28,7 +29,7 @@ from ._errors import (
 from ._info import Group, GroupInfo, Info, Part, TensorInfo, inspect
 from ._lease import Lease, Selection, Tensor
 from ._model import Model
-from ._store import Store
+from ._store import Store, connect
 
 __version__ = "0.1.0"
 
@@ -43,6 +44,7 @@ __all__ = [
     "DamagedError",
     "DeviceError",
     "DeviceLostError",
+    "DisconnectedError",
     "Draft",
     "Error",
     "ForkError",
@@ -61,6 +63,7 @@ __all__ = [
     "TensorInfo",
     "TooLargeError",
     "UnsupportedError",
+    "connect",
     "inspect",
 ]
 

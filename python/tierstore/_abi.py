@@ -26,6 +26,7 @@ ERRORS: dict[int, type[_errors.Error]] = {
     15: _errors.ForkError,
     17: _errors.DeviceLostError,
     18: _errors.OriginError,
+    19: _errors.DisconnectedError,
 }
 
 
@@ -67,6 +68,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "resume": (_HANDLE, c_int64),
     "cancel": (_HANDLE,),
     "open": (_TEXT, _NEW_HANDLE),
+    "connect": (_TEXT, _NEW_HANDLE),
     "close": (_HANDLE,),
     "store_info": (_HANDLE, _NEW_JSON),
     "stats": (_HANDLE, _NEW_JSON),

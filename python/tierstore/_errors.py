@@ -61,6 +61,10 @@ class DeviceError(Error):
     """The device is absent or out of memory, or the stream is capturing a CUDA graph."""
 
 
+class DisconnectedError(Error):
+    """There is no server, or it has gone. Leases stay valid: close the store, and connect again."""
+
+
 class DeviceLostError(DeviceError):
     """The device can do no more work: close the store and restart the process."""
 

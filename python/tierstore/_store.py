@@ -74,13 +74,16 @@ class Store:
         }
         self._handle = Handle()
         check(library().tierstore_open(encode_json(options), self._handle))
+        self._describe()
+        if trace is not None:
+            atexit.register(_end_trace, weakref.ref(self))
+
+    def _describe(self) -> None:
         self.device: str = query(library().tierstore_store_info, self._handle)["device"]
         self.closed = False
         self._gpu = int(self.device.removeprefix("cuda:")) if self.device.startswith("cuda:") else None
         self._dlpack_device = (_dlpack.CPU, 0) if self._gpu is None else (_dlpack.CUDA, self._gpu)
         self._consumers = _Consumers()
-        if trace is not None:
-            atexit.register(_end_trace, weakref.ref(self))
 
     def load(
         self,
@@ -211,6 +214,19 @@ def _device_name(device: str | int | torch.device) -> str:
 
 def _absolute(path: Path | None) -> str | None:
     return None if path is None else os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+
+
+def connect(socket: Path | None = None) -> Store:
+    """Return a store whose weights belong to `tierctl serve`, at the socket or where tierctl looks by default.
+
+    Processes that load the same model share one copy, which outlasts them. Its memory is mapped read-only.
+    """
+    path = _absolute(socket or os.environ.get("TIERSTORE_SOCKET") or None)
+    store = Store.__new__(Store)
+    store._handle = Handle()
+    check(library().tierstore_connect(path and encode_path(path), store._handle))
+    store._describe()
+    return store
 
 
 def _socket(socket: Path | bool | None) -> str | bool:

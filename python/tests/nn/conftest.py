@@ -1,3 +1,9 @@
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
 import pytest
 import transformers
 from nn_models import budget, build, config_of, nbytes
@@ -44,3 +50,21 @@ def load(device, cache):
 @pytest.fixture
 def llama(saved, load, device):
     return load(saved("llama", device))
+
+
+@pytest.fixture(scope="session")
+def program(tmp_path_factory):
+    if given := os.environ.get("TIERCTL"):
+        return os.path.abspath(given)
+    root, built = Path(__file__).parents[3], tmp_path_factory.mktemp("bin") / "tierctl"
+    if not shutil.which("go") or not (root / "go.mod").exists():
+        pytest.skip("needs $TIERCTL, or Go to build it")
+    subprocess.run(["go", "build", "-o", built, "./cmd/tierctl"], cwd=root, check=True)
+    return built
+
+
+@pytest.fixture
+def socket(monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
+        monkeypatch.setenv("TIERSTORE_SOCKET", f"{folder}/s")
+        yield Path(folder, "s")

@@ -1,37 +1,15 @@
 """tierctl sees inside a process that embeds a store."""
 
 import json
-import os
-import shutil
 import subprocess
-import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 from nn_models import budget, greedy, logits, tokens
 
 import tierstore
-
-
-@pytest.fixture(scope="session")
-def program(tmp_path_factory):
-    if given := os.environ.get("TIERCTL"):
-        return os.path.abspath(given)
-    root, built = Path(__file__).parents[3], tmp_path_factory.mktemp("bin") / "tierctl"
-    if not shutil.which("go") or not (root / "go.mod").exists():
-        pytest.skip("needs $TIERCTL, or Go to build it")
-    subprocess.run(["go", "build", "-o", built, "./cmd/tierctl"], cwd=root, check=True)
-    return built
-
-
-@pytest.fixture
-def socket(monkeypatch):
-    with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
-        monkeypatch.setenv("TIERSTORE_SOCKET", f"{folder}/s")
-        yield Path(folder, "s")
 
 
 @pytest.fixture
