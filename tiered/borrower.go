@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"time"
@@ -18,6 +19,8 @@ const (
 	maxConsumers = 1024
 	// keptPatience is how long a call waits for clients to give up the leases that they only keep.
 	keptPatience = time.Second
+	// exitPatience is how long a process that has closed its files may take to end. One that takes longer has called exec.
+	exitPatience = 3 * time.Second
 )
 
 // borrower is what a store keeps for one client that leases through its socket.
@@ -44,7 +47,7 @@ type borrower struct {
 	lastModel uint64
 	consumers map[int]*standIn
 	leases    map[uint64]*Lease
-	slabs     map[uint64]bool // that the client may have mapped
+	slabs     map[uint64]int64 // that the client may have mapped, with their sizes
 }
 
 type standIn struct {
@@ -76,30 +79,29 @@ func (set *borrowerSet) change(edit func([]*borrower) []*borrower) {
 func (s *Store) newBorrower(c *control.Session) *borrower {
 	b := &borrower{
 		store: s, session: c, name: c.Peer.String(),
-		models: map[uint64]*Model{}, consumers: map[int]*standIn{}, leases: map[uint64]*Lease{}, slabs: map[uint64]bool{},
+		models: map[uint64]*Model{}, consumers: map[int]*standIn{}, leases: map[uint64]*Lease{}, slabs: map[uint64]int64{},
 	}
 	b.ctx, b.cancel = context.WithCancel(context.Background())
 	b.outbox.wake = make(chan struct{}, 1)
 	return b
 }
 
-// start sends recalls until the client has gone for good. A closed connection
-// is not enough for that: while the process lives, its kernels may be reading.
-func (b *borrower) start() {
+// start sends recalls until the client has gone for good.
+func (b *borrower) start(lifeline *os.File) {
 	set := &b.store.borrowers
 	set.change(func(all []*borrower) []*borrower { return append(all, b) })
-	exited := b.session.Peer.Exited(b.ctx)
+	gone := b.session.Peer.Gone(b.ctx, lifeline, exitPatience)
 	set.running.Go(func() {
 		defer b.end()
 		for connected := b.session.Context().Done(); ; {
 			select {
 			case <-b.outbox.wake:
 				b.sendRecalls()
-			case <-connected:
-				if connected = nil; exited == nil || !b.holdsMemory() {
+			case <-connected: // while the process lives, its kernels may be reading
+				if connected = nil; b.status().idle() {
 					return
 				}
-			case <-exited:
+			case <-gone:
 				return
 			case <-b.ctx.Done():
 				return
@@ -108,10 +110,14 @@ func (b *borrower) start() {
 	})
 }
 
-func (b *borrower) holdsMemory() bool {
+func (b *borrower) status() ClientStatus {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return len(b.leases)+len(b.slabs) > 0
+	status := ClientStatus{Name: b.name, Leases: len(b.leases)}
+	for _, size := range b.slabs {
+		status.MappedBytes += size
+	}
+	return status
 }
 
 // recall returns a channel that closes when the client has answered for its kept leases.
@@ -137,7 +143,7 @@ func (b *borrower) sendRecalls() {
 	b.outbox.Recalled = wire.Recalled{}
 	b.outbox.Unlock()
 	b.mu.Lock()
-	r.Slabs = slices.DeleteFunc(r.Slabs, func(slab uint64) bool { return !b.slabs[slab] })
+	r.Slabs = slices.DeleteFunc(r.Slabs, func(slab uint64) bool { return b.slabs[slab] == 0 })
 	b.mu.Unlock()
 	if r.Kept || len(r.Slabs) > 0 {
 		_ = b.session.Notify(wire.Recall, r) // a failure ends the connection, which is watched
@@ -148,7 +154,7 @@ func (b *borrower) returned(r wire.Recalled) {
 	s, reap := b.store, false
 	b.mu.Lock()
 	for _, slab := range r.Slabs {
-		if b.slabs[slab] {
+		if b.slabs[slab] > 0 {
 			delete(b.slabs, slab)
 			reap = s.pool.Returned(slab) || reap
 		}
@@ -198,33 +204,56 @@ func (s *Store) awaitKept(ctx context.Context) {
 	}
 }
 
-// hold enters a lease under the client's number, and reports whether the client may keep it past its use.
+// hold enters a lease under the client's number. If the client may keep it past
+// its use, each group becomes a lease of its own, so that each can end alone.
 func (b *borrower) hold(ctx context.Context, id uint64, l *Lease) (keep bool, err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	c := b.consumers[l.consumer.client.consumer]
-	switch {
-	case ctx.Err() != nil: // its release may have come and gone
+	if ctx.Err() != nil { // its release may have come and gone
 		return false, context.Cause(ctx)
-	case b.ended || c == nil:
-		return false, errConsumerClosed
-	case b.leases[id] != nil:
-		return false, fmt.Errorf("%w: lease %d is in use", ErrArgument, id)
 	}
-	b.leases[id] = l
-	c.leases++
-	s := b.store
+	if b.ended || c == nil {
+		return false, errConsumerClosed
+	}
+	for i := range uint64(max(len(l.groups), 1)) {
+		if b.leases[id+i] != nil {
+			return false, fmt.Errorf("%w: lease %d is in use", ErrArgument, id+i)
+		}
+	}
+	s, leases := b.store, []*Lease{l}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	keep = s.policy.Roomy() && len(s.waiters) == 0 && !s.closed
-	s.keptOut = s.keptOut || keep
+	if keep = s.policy.Roomy() && len(s.waiters) == 0 && !s.closed && len(l.groups) > 0; keep {
+		s.keptOut, leases = true, l.split()
+	}
+	for i, part := range leases {
+		b.leases[id+uint64(i)] = part
+	}
+	c.leases += len(leases)
 	return keep, nil
 }
 
-func (b *borrower) release(id uint64) {
+// split replaces the lease by one for each group. It is called with Store.mu held.
+func (l *Lease) split() []*Lease {
+	l.consumer.store.trace.released(l) // as a replay should see it: the room is there for the asking
+	l.unlist()
+	parts := make([]*Lease, len(l.groups))
+	for i := range parts {
+		parts[i] = &Lease{consumer: l.consumer, model: l.model, groups: l.groups[i : i+1]}
+		parts[i].list()
+	}
+	return parts
+}
+
+func (b *borrower) release(ids []uint64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if l := b.leases[id]; l != nil {
+	for _, id := range ids {
+		l := b.leases[id]
+		if l == nil {
+			continue
+		}
 		delete(b.leases, id)
 		if err := l.Release(); err != nil {
 			b.store.opts.Logger.Warn("releasing for a client", "client", b.name, "error", err)
@@ -243,7 +272,7 @@ func (b *borrower) endConsumer(id int) {
 	}
 }
 
-// tidyConsumer closes a stand-in once its leases, which the client may keep for other consumers, are gone.
+// tidyConsumer closes a stand-in once its leases are gone.
 func (b *borrower) tidyConsumer(id int) {
 	if c := b.consumers[id]; c.ended && c.leases == 0 {
 		delete(b.consumers, id)
@@ -337,9 +366,7 @@ func (b *borrower) end() {
 		models, slabs := slices.Collect(maps.Keys(b.models)), slices.Collect(maps.Keys(b.slabs))
 		b.mu.Unlock()
 		b.returned(wire.Recalled{Slabs: slabs})
-		for _, id := range leases {
-			b.release(id)
-		}
+		b.release(leases)
 		for _, id := range consumers {
 			b.endConsumer(id)
 		}

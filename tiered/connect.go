@@ -48,6 +48,7 @@ func connect(ctx context.Context, socket string, openLike func(vram.Info) (vram.
 	s, err := l.openStore(ctx, openLike)
 	if err != nil {
 		l.conn.Close()
+		l.lifeline.Close()
 		return nil, err
 	}
 	return s, nil
@@ -59,11 +60,12 @@ func connect(ctx context.Context, socket string, openLike func(vram.Info) (vram.
 // models' headers, layouts and addresses, and does the copying and publishing.
 // What decides where weights live is forwarded.
 type link struct {
-	socket string
-	conn   *control.Client
-	lender wire.Lender
-	store  *Store
-	work   sync.WaitGroup
+	socket   string
+	conn     *control.Client
+	lender   wire.Lender
+	lifeline *os.File // the server keeps our memory for as long as this is open
+	store    *Store
+	work     sync.WaitGroup
 
 	mapping  sync.Mutex
 	borrower *vram.Borrower // guarded by mapping; nil until the store is open
@@ -71,6 +73,7 @@ type link struct {
 	mu        sync.Mutex // after Store.mu
 	closed    bool
 	grants    map[uint64]*grant
+	ending    []*grant // in the order that their uses ended
 	lastGrant uint64
 	recalls   uint64           // of kept leases, so far
 	hits      map[uint64]int64 // by model, not yet reported
@@ -80,7 +83,13 @@ type link struct {
 }
 
 func (l *link) openStore(ctx context.Context, openLike func(vram.Info) (vram.Device, error)) (*Store, error) {
-	if err := l.call(ctx, wire.Borrow, nil, &l.lender); err != nil {
+	theirs, ours, err := os.Pipe()
+	if err != nil {
+		return nil, err
+	}
+	defer theirs.Close()
+	l.lifeline = ours
+	if err := l.call(ctx, wire.Borrow, nil, &l.lender, theirs); err != nil {
 		return nil, err
 	}
 	dev, err := openLike(vram.Info{Name: l.lender.Device, UUID: l.lender.UUID, Granule: l.lender.Granule})
@@ -179,7 +188,7 @@ func (l *link) settled(ctx context.Context, method string, params any) error {
 }
 
 func (m *Model) target(groups []string) wire.Target {
-	return wire.Target{Model: m.attachedAs.Name, Groups: groups}
+	return wire.Target{Attached: m.attachedAs.Model, Groups: groups}
 }
 
 func (l *link) setBudget(ctx context.Context, tier stats.Tier, budget int64) error {
@@ -244,11 +253,11 @@ func (l *link) close() (err error) {
 	err = errors.Join(err, l.borrower.Close())
 	l.mapping.Unlock()
 
-	// Without this word, the server would wait for the process to end.
+	// This word spares the server its wait to see whether the process is ending.
 	ctx, cancel := context.WithTimeout(context.Background(), keptPatience)
 	defer cancel()
 	_ = l.call(ctx, wire.Leave, nil, nil)
 	l.conn.Close()
 	l.work.Wait()
-	return err
+	return errors.Join(err, l.lifeline.Close())
 }

@@ -23,16 +23,15 @@ const (
 	exportBatch = 32
 )
 
-// grant is a lease that the server holds for this process. While the server has
-// room to spare it is kept after use, and serves later leases of its groups without a call.
-// Its fields are guarded by link.mu.
+// grant is a lease that the server holds for a consumer here. While the server
+// has room to spare it gives one for each group, which is kept after use and
+// serves that consumer's later leases without a call. Its fields are guarded by link.mu.
 type grant struct {
 	id       uint64
 	model    *Model
 	consumer *Consumer
-	groups   []*group
 	users    int
-	kept     bool
+	keptFor  *group
 	ends     vram.Fences   // of the leases that have used it
 	released chan struct{} // made when its last use ends, and closed when the server has been told
 }
@@ -76,23 +75,30 @@ func (l *link) acquireKept(lease *Lease) (bool, error) {
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for g := range lease.each {
-		if g.kept == nil {
-			return false, nil
-		}
+	if !lease.isKept() {
+		return false, nil
 	}
 	lease.grants = lease.fewGrants[:0]
 	for g := range lease.each {
-		if n := len(lease.grants); n == 0 || lease.grants[n-1] != g.kept {
-			g.kept.users++
-			lease.grants = append(lease.grants, g.kept)
-		}
+		kept := lease.consumer.kept[g]
+		kept.users++
+		lease.grants = append(lease.grants, kept)
 	}
 	if l.hits[lease.model.attachedAs.Model] += int64(len(lease.groups)); l.stopHits == nil {
 		l.stopHits = time.AfterFunc(hitsEvery, l.reportHits).Stop
 	}
 	lease.list()
 	return true, nil
+}
+
+// isKept is called with link.mu held.
+func (l *Lease) isKept() bool {
+	for g := range l.each {
+		if l.consumer.kept[g] == nil {
+			return false
+		}
+	}
+	return true
 }
 
 func (l *link) reportHits() {
@@ -108,9 +114,9 @@ func (l *link) reportHits() {
 	l.notify(wire.Hits, hits)
 }
 
-func (lease *Lease) use() wire.Use {
-	use := wire.Use{Consumer: lease.consumer.id, Model: lease.model.attachedAs.Model}
-	for g := range lease.each {
+func (l *Lease) use() wire.Use {
+	use := wire.Use{Consumer: l.consumer.id, Model: l.model.attachedAs.Model}
+	for g := range l.each {
 		use.Groups = append(use.Groups, g.place)
 	}
 	return use
@@ -120,67 +126,81 @@ func (l *link) hint(ctx context.Context, hinted *Lease) error {
 	l.store.mu.Lock()
 	err := hinted.consumer.usable(hinted.model)
 	l.store.mu.Unlock()
-	if err != nil {
+	l.mu.Lock()
+	needless := len(hinted.groups) > 0 && hinted.isKept()
+	l.mu.Unlock()
+	if err != nil || needless {
 		return err
 	}
 	return l.call(ctx, wire.Hint, hinted.use(), nil)
 }
 
 func (l *link) request(ctx context.Context, lease *Lease) error {
-	m, use := lease.model, lease.use()
-	g := &grant{model: m, consumer: lease.consumer, groups: slices.Collect(lease.each), users: 1}
+	use, ids := lease.use(), make([]uint64, max(len(lease.groups), 1))
 	l.mu.Lock()
-	l.lastGrant++
-	g.id, use.Lease = l.lastGrant, l.lastGrant
+	for i := range ids {
+		l.lastGrant++
+		ids[i] = l.lastGrant
+	}
 	recalls := l.recalls
 	l.mu.Unlock()
 
 	var granted wire.Granted
+	use.Lease = ids[0]
 	err := l.call(ctx, wire.Acquire, use, &granted)
 	if err == nil {
-		err = l.bind(ctx, g, granted.Blocks)
+		if !granted.Keep {
+			ids = ids[:1]
+		}
+		err = l.bind(ctx, lease, ids, granted.Blocks)
 	}
 	if err == nil {
 		lease.uploaded, lease.read = granted.Uploaded, granted.Read
-		err = l.enter(lease, g, func() bool { return granted.Keep && l.recalls == recalls })
+		err = l.enter(lease, ids, func() bool { return granted.Keep && l.recalls == recalls })
 	}
 	if err != nil {
-		l.notify(wire.Release, g.id) // in case it was granted
+		l.notify(wire.Release, ids) // in case they were granted
 	}
 	return err
 }
 
-func (l *link) enter(lease *Lease, g *grant, mayKeep func() bool) error {
-	s := l.store
+func (l *link) enter(lease *Lease, ids []uint64, mayKeep func() bool) error {
+	c, s := lease.consumer, l.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := lease.consumer.usable(lease.model); err != nil {
+	if err := c.usable(lease.model); err != nil {
 		return err
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, group := range g.groups {
-		if group.kept == nil && mayKeep() {
-			group.kept, g.kept = g, true
-		}
+	if c.kept == nil {
+		c.kept = map[*group]*grant{}
 	}
-	l.grants[g.id], lease.grants = g, append(lease.fewGrants[:0], g)
+	for i, id := range ids {
+		g := &grant{id: id, model: lease.model, consumer: c, users: 1}
+		if mayKeep() {
+			if group := lease.groups[i].Ref.(*group); c.kept[group] == nil {
+				c.kept[group], g.keptFor = g, group
+			}
+		}
+		l.grants[id], lease.grants = g, append(lease.grants, g)
+	}
 	lease.list()
 	return nil
 }
 
-// bind maps a grant's blocks where the server says they are. A block that has
+// bind maps a lease's blocks where the server says they are. A block that has
 // moved was evicted, so the server has heard that no work here uses its address.
-func (l *link) bind(ctx context.Context, g *grant, where []vram.Location) error {
+func (l *link) bind(ctx context.Context, lease *Lease, ids []uint64, where []vram.Location) error {
 	l.mapping.Lock()
 	defer l.mapping.Unlock()
-	if err := g.model.ctx.Err(); err != nil { // its addresses are about to be freed
-		return context.Cause(g.model.ctx)
+	if err := lease.model.ctx.Err(); err != nil { // its addresses are about to be freed
+		return context.Cause(lease.model.ctx)
 	}
-	if err := l.adopt(ctx, g.id, where); err != nil {
+	if err := l.adopt(ctx, ids, where); err != nil {
 		return err
 	}
-	for _, group := range g.groups {
+	for group := range lease.each {
 		if len(where) < len(group.blocks) {
 			return errors.New("the server's answer lacks blocks")
 		}
@@ -197,7 +217,7 @@ func (l *link) bind(ctx context.Context, g *grant, where []vram.Location) error 
 }
 
 // adopt imports the slabs that are new to this process.
-func (l *link) adopt(ctx context.Context, lease uint64, where []vram.Location) error {
+func (l *link) adopt(ctx context.Context, leases []uint64, where []vram.Location) error {
 	var missing []uint64
 	for _, at := range where {
 		if !l.borrower.Has(at.Slab) {
@@ -212,7 +232,7 @@ func (l *link) adopt(ctx context.Context, lease uint64, where []vram.Location) e
 	adopting.SetLimit(1)
 	for batch := range slices.Chunk(slices.Compact(missing), exportBatch) {
 		var loans []vram.Loan
-		files, err := l.conn.CallForFiles(ctx, wire.Export, wire.ExportParams{Lease: lease, Slabs: batch}, &loans)
+		files, err := l.conn.CallForFiles(ctx, wire.Export, wire.ExportParams{Leases: leases, Slabs: batch}, &loans)
 		if err != nil {
 			return errors.Join(l.explain(err), adopting.Wait())
 		}
@@ -238,7 +258,7 @@ func (l *link) release(lease *Lease, end *vram.Fence) {
 		if end != nil {
 			g.ends = g.ends.With(end)
 		}
-		if g.users--; g.finish() {
+		if g.users--; l.finish(g) {
 			over = append(over, g)
 		}
 	}
@@ -249,11 +269,13 @@ func (l *link) release(lease *Lease, end *vram.Fence) {
 }
 
 // finish reports whether the grant has just become one to report.
-func (g *grant) finish() bool {
-	if g.users > 0 || g.kept || g.released != nil {
+func (l *link) finish(g *grant) bool {
+	if g.users > 0 || g.keptFor != nil || g.released != nil {
 		return false
 	}
 	g.released = make(chan struct{})
+	delete(l.grants, g.id)
+	l.ending = append(l.ending, g)
 	return true
 }
 
@@ -263,10 +285,10 @@ func (l *link) report(g *grant) {
 		for _, end := range g.ends {
 			<-end.Done()
 		}
-		l.notify(wire.Release, g.id)
+		l.notify(wire.Release, []uint64{g.id})
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		delete(l.grants, g.id)
+		l.ending = slices.DeleteFunc(l.ending, func(other *grant) bool { return other == g })
 		close(g.released)
 	}
 	if slices.ContainsFunc(g.ends, func(f *vram.Fence) bool { return !f.Passed() }) {
@@ -277,16 +299,10 @@ func (l *link) report(g *grant) {
 }
 
 // releasing returns the grants that match and have ended but are not yet reported, oldest first.
-func (l *link) releasing(matches func(*grant) bool) (grants []*grant) {
+func (l *link) releasing(matches func(*grant) bool) []*grant {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, g := range l.grants {
-		if g.released != nil && matches(g) {
-			grants = append(grants, g)
-		}
-	}
-	slices.SortFunc(grants, func(a, b *grant) int { return int(a.id - b.id) })
-	return grants
+	return slices.DeleteFunc(slices.Clone(l.ending), func(g *grant) bool { return !matches(g) })
 }
 
 func awaitAll(ctx context.Context, grants []*grant) error {
@@ -317,15 +333,11 @@ func (l *link) giveUp(ctx context.Context, matches func(*grant) bool) error {
 	var over []*grant
 	l.mu.Lock()
 	for _, g := range l.grants {
-		if !g.kept || !matches(g) {
+		if g.keptFor == nil || !matches(g) {
 			continue
 		}
-		for _, group := range g.groups {
-			if group.kept == g {
-				group.kept = nil
-			}
-		}
-		if g.kept = false; g.finish() {
+		delete(g.consumer.kept, g.keptFor)
+		if g.keptFor = nil; l.finish(g) {
 			over = append(over, g)
 		}
 	}

@@ -173,6 +173,9 @@ func TestAHungClientIsShownAndHoldsUpNobody(t *testing.T) {
 	if !slices.ContainsFunc(holders, func(h string) bool { return strings.Contains(h, fmt.Sprint("pid ", hung.Process.Pid)) }) {
 		t.Errorf("the holders are %q", holders)
 	}
+	if clients := server.store.Status().Clients; len(clients) != 1 || clients[0].MappedBytes != 2*size {
+		t.Errorf("the clients are %+v", clients)
+	}
 	greedy, waiting := server.client(f), make(chan error)
 	go func() { waiting <- greedy.try(t.Context(), layer(2), layer(3), layer(4)) }()
 	modest := server.client(f)

@@ -111,6 +111,28 @@ func TestWhatAClientOnlyKeepsIsRecalled(t *testing.T) {
 	client.pass()
 }
 
+func TestKeptLeasesEndByGroupAndByConsumer(t *testing.T) {
+	const size = 64 << 10
+	a, b := evenLayers(t, 4, size), evenLayers(t, 3, size)
+	server := newServed(t, a, tiered.Options{Device: "sim", VRAM: 4 * size})
+	first := server.client(a)
+	first.use(layer(0), layer(1), layer(2), layer(3))
+	second := first.another()
+	second.hold(layer(0))
+	first.hold(layer(0))
+	first.with(b).use(layer(0), layer(1), layer(2))
+	second.hold(layer(1), layer(2), layer(3))
+	wantError(t, second.with(b).try(t.Context(), layer(0)), tiered.ErrBusy)
+}
+
+func TestAClientNeverSteersAnotherModelOfItsName(t *testing.T) {
+	server := newServed(t, evenLayers(t, 1, 64<<10), tiered.Options{Device: "sim"})
+	client := server.client(server.fixture)
+	noError(t, server.model.Unload(t.Context()))
+	server.with(evenLayers(t, 2, 64<<10))
+	wantError(t, client.model.Pin(t.Context()), tiered.ErrClosed)
+}
+
 func TestAClientCannotWriteToALease(t *testing.T) {
 	f := evenLayers(t, 1, 64<<10)
 	w, err := newServed(t, f, tiered.Options{Device: "none"}).client(f).hold(layer(0)).Tensor(layer(0) + ".weight")

@@ -29,6 +29,7 @@ type Consumer struct {
 
 	// Guarded by Store.mu.
 	cursor    *prefetch.Cursor
+	kept      map[*group]*grant // on a connected store; guarded by link.mu
 	leases    []*Lease
 	waiting   int
 	packing   bool // for one grant, its blocks take the least room and not the idlest
@@ -164,6 +165,7 @@ func (c *Consumer) Close() error {
 
 	c.work.Wait()
 	if s.link != nil {
+		_ = s.link.giveUp(context.Background(), func(g *grant) bool { return g.consumer == c }) // fails only with its context
 		s.link.notify(wire.EndConsumer, c.id)
 	}
 	if err = c.lane.Close(); c.stream != nil {

@@ -42,19 +42,22 @@ func (s *Store) serveUnload(ctx context.Context, _ *control.Session, p wire.Targ
 	return nil, m.Unload(context.WithoutCancel(ctx))
 }
 
-func (s *Store) serveSleep(ctx context.Context, _ *control.Session, p wire.SleepParams) (ModelStatus, error) {
-	return s.change(p.Model, func(m *Model) error { return m.Sleep(ctx, p.To) })
+func (s *Store) serveSleep(ctx context.Context, c *control.Session, p wire.SleepParams) (ModelStatus, error) {
+	return s.change(c, p.Attached, p.Model, func(m *Model) error { return m.Sleep(ctx, p.To) })
 }
 
 func (s *Store) onModel(do func(*Model, context.Context, ...string) error) control.Method {
-	return control.Handle(func(ctx context.Context, _ *control.Session, p wire.Target) (ModelStatus, error) {
-		return s.change(p.Model, func(m *Model) error { return do(m, ctx, p.Groups...) })
+	return control.Handle(func(ctx context.Context, c *control.Session, p wire.Target) (ModelStatus, error) {
+		return s.change(c, p.Attached, p.Model, func(m *Model) error { return do(m, ctx, p.Groups...) })
 	})
 }
 
 // change returns the named model's status after do.
-func (s *Store) change(name string, do func(*Model) error) (ModelStatus, error) {
+func (s *Store) change(c *control.Session, attached uint64, name string, do func(*Model) error) (ModelStatus, error) {
 	m, err := s.modelNamed(name)
+	if b := sessionOf(c).borrower.Load(); b != nil && attached != 0 {
+		m, err = b.model(attached) // its name may be another model's by now
+	}
 	if err == nil {
 		err = do(m)
 	}

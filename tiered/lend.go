@@ -24,7 +24,7 @@ func (s *Store) addLending(service *control.Service) {
 			b.recall(wire.Recalled{Slabs: []uint64{slab}})
 		}
 	})
-	service.Methods[wire.Borrow] = control.Handle(s.serveBorrow)
+	service.Methods[wire.Borrow] = s.serveBorrow
 	service.Methods[wire.Attach] = lendingMethod((*borrower).attach)
 	service.Methods[wire.Acquire] = lendingMethod((*borrower).acquire)
 	service.Methods[wire.Export] = lendingMethod((*borrower).export)
@@ -74,14 +74,17 @@ func lendingNotice[P any](do func(*borrower, P)) func(*control.Session, *control
 	}
 }
 
-func (s *Store) serveBorrow(_ context.Context, c *control.Session, _ struct{}) (wire.Lender, error) {
+func (s *Store) serveBorrow(_ context.Context, c *control.Session, m *control.Message) (any, error) {
 	if err := s.enter(); err != nil {
-		return wire.Lender{}, err
+		return nil, err
 	}
 	defer s.calls.Done()
-	if b := s.newBorrower(c); sessionOf(c).borrower.CompareAndSwap(nil, b) {
-		b.start()
+	files, b := m.TakeFiles(), s.newBorrower(c)
+	if len(files) != 1 || !sessionOf(c).borrower.CompareAndSwap(nil, b) {
+		closeAll(files)
+		return nil, fmt.Errorf("%w: %s comes once, with the reading end of a pipe", ErrArgument, wire.Borrow)
 	}
+	b.start(files[0])
 	info := s.dev.Info()
 	return wire.Lender{
 		Device: info.Name, UUID: info.UUID, Granule: info.Granule,
@@ -115,7 +118,9 @@ func (b *borrower) attach(ctx context.Context, p wire.AttachParams[Group]) (wire
 	models := s.loadedModels()
 	var m *Model
 	if i := slices.IndexFunc(models, func(m *Model) bool { return m.identity() == p.Digest }); i >= 0 {
-		m = models[i]
+		if m = models[i]; p.Priority != 0 {
+			_ = m.SetPriority(p.Priority) // if it has just been unloaded, the next call says so
+		}
 	} else {
 		var err error
 		if m, err = s.loadFor(ctx, p); err != nil {
@@ -199,9 +204,12 @@ func (b *borrower) acquire(ctx context.Context, p wire.Use) (wire.Granted, error
 func (b *borrower) export(_ context.Context, p wire.ExportParams) (_ control.WithFiles, err error) {
 	b.mu.Lock() // keeps the lease from ending
 	defer b.mu.Unlock()
-	l := b.leases[p.Lease]
-	if l == nil || len(p.Slabs) > control.MaxFiles {
-		return control.WithFiles{}, fmt.Errorf("%w: no such lease, or too many slabs", ErrArgument)
+	all := new(Lease)
+	for _, id := range p.Leases {
+		if b.leases[id] == nil || len(p.Slabs) > control.MaxFiles {
+			return control.WithFiles{}, fmt.Errorf("%w: no such lease, or too many slabs", ErrArgument)
+		}
+		all.groups = append(all.groups, b.leases[id].groups...)
 	}
 	pool, wanted := b.store.pool, map[uint64]bool{}
 	for _, slab := range p.Slabs {
@@ -209,7 +217,7 @@ func (b *borrower) export(_ context.Context, p wire.ExportParams) (_ control.Wit
 	}
 	var loans []vram.Loan
 	var files []*os.File
-	for g := range l.each {
+	for g := range all.each {
 		for _, memory := range g.memory {
 			slab := pool.Locate(memory).Slab
 			if !wanted[slab] {
@@ -221,10 +229,10 @@ func (b *borrower) export(_ context.Context, p wire.ExportParams) (_ control.Wit
 				closeAll(files)
 				return control.WithFiles{}, fmt.Errorf("exporting memory: %w", err)
 			}
-			if loans, files = append(loans, loan), append(files, file); b.slabs[slab] {
+			if loans, files = append(loans, loan), append(files, file); b.slabs[slab] > 0 {
 				pool.Returned(slab) // it counts once
 			}
-			b.slabs[slab] = true
+			b.slabs[slab] = loan.Size
 		}
 	}
 	return control.WithFiles{Result: loans, Files: files}, nil

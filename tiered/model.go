@@ -11,7 +11,6 @@ import (
 
 	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/layout"
-	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/prefetch"
@@ -74,8 +73,7 @@ type group struct {
 	blocks    []*block
 	memory    []*vram.Block
 	footprint int64
-	place     int    // in the model
-	kept      *grant // on a connected store; guarded by link.mu
+	place     int // in the model
 	policy    *prefetch.Group
 	byName    func() map[string]int // item by name; -1 if several have it
 
@@ -106,10 +104,8 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 	if err != nil {
 		return nil, err
 	}
-	if src.path = path; !origin.IsURL(path) {
-		if src.path = path; src.remote == nil {
-		src.path, _ = filepath.Abs(path) // only to be shown
-	}
+	if src.path = path; src.remote == nil {
+		src.path, _ = filepath.Abs(path) // for other processes, and to be shown
 	}
 	return s.adopt(ctx, src, opts)
 }
@@ -124,7 +120,6 @@ func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Mode
 	m.identity = sync.OnceValue(m.digest)
 	if err == nil && s.link != nil {
 		err = s.link.attach(ctx, m, opts)
-		opts.Name = "" // the server has chosen
 	}
 	if err == nil {
 		m.openPacks(ctx)

@@ -25,7 +25,7 @@ func (m *Model) Sleep(ctx context.Context, to stats.Tier) error {
 		return fmt.Errorf("%w: a model sleeps in ram or nvme, not %s", ErrArgument, to)
 	}
 	if s.link != nil {
-		return m.forward(ctx, wire.Sleep, wire.SleepParams{Model: m.attachedAs.Name, To: to})
+		return m.forward(ctx, wire.Sleep, wire.SleepParams{Attached: m.attachedAs.Model, To: to})
 	}
 	if err := s.enter(); err != nil {
 		return err
@@ -38,7 +38,7 @@ func (m *Model) Sleep(ctx context.Context, to stats.Tier) error {
 	if err := m.leaveTop(ctx); err != nil {
 		return err
 	}
-	if err := s.pool.Trim(ctx, 0); err != nil || s.ram == nil {
+	if err := s.trim(ctx); err != nil || s.ram == nil {
 		return err
 	}
 	if to == stats.RAM {

@@ -13,7 +13,17 @@ type Status struct {
 	DeviceModel string         `json:"device_model"`
 	Stats       stats.Snapshot `json:"stats"`
 	Models      []ModelStatus  `json:"models"`
+	Clients     []ClientStatus `json:"clients,omitempty"`
 }
+
+// ClientStatus is a process that leases through the socket.
+type ClientStatus struct {
+	Name        string `json:"name"`
+	Leases      int    `json:"leases"`
+	MappedBytes int64  `json:"mapped_bytes"` // which cannot go back to the driver without its help
+}
+
+func (c ClientStatus) idle() bool { return c.Leases == 0 && c.MappedBytes == 0 }
 
 // ModelStatus counts bytes of weights, without rounding, each under the fastest
 // tier that has it. The rest is on disk alone.
@@ -53,6 +63,9 @@ func (s *Store) Status() Status {
 	status := Status{Device: info.Name, DeviceModel: info.Model, Stats: s.Stats(), Models: []ModelStatus{}}
 	for _, m := range s.loadedModels() {
 		status.Models = append(status.Models, m.status())
+	}
+	for _, b := range s.borrowers.list() {
+		status.Clients = append(status.Clients, b.status())
 	}
 	return status
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/tierstore/tierstore/internal/trace"
+	"github.com/tierstore/tierstore/vram"
 )
 
 // Unload unpins the model, waits for queued work that uses it, and returns its
@@ -46,7 +47,7 @@ func (m *Model) Unload(ctx context.Context) error {
 	if err := m.unreserve(); err != nil {
 		return err
 	}
-	if err := s.pool.Trim(ctx, 0); err != nil {
+	if err := s.trim(ctx); err != nil {
 		return err
 	}
 	if s.ram != nil {
@@ -58,6 +59,14 @@ func (m *Model) Unload(ctx context.Context) error {
 	s.counters.DropModel(m.name)
 	s.mu.Unlock()
 	return m.closeFiles()
+}
+
+// trim returns the empty slabs to the driver. Those that a stopped client still maps go when it lets go.
+func (s *Store) trim(ctx context.Context) error {
+	if err := s.pool.Trim(ctx, 0); !errors.Is(err, vram.ErrStillLent) {
+		return err
+	}
+	return nil
 }
 
 func (m *Model) closeFiles() error {

@@ -57,6 +57,13 @@ func (l listing) render(p *page) {
 		rows = append(rows, slices.Concat([]string{m.Name}, placeCells(m.Bytes, m.VRAMBytes, m.RAMBytes), []string{modelState(m)}))
 	}
 	p.table("lrrrrl", rows)
+	if len(l.Clients) > 0 {
+		rows = [][]string{{"CLIENT", "LEASES", "MAPS"}}
+		for _, c := range l.Clients {
+			rows = append(rows, []string{c.Name, strconv.Itoa(c.Leases), size.Format(c.MappedBytes)})
+		}
+		p.table("lrr", rows)
+	}
 	for _, m := range l.Models {
 		if l.groups {
 			p.linef("")

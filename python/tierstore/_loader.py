@@ -55,8 +55,8 @@ def _load(
     on_gpu = device.type == "cuda"
     pack = pack and on_gpu
     # Copies take no VRAM of the store's, but for the share of its budget that decoding gets.
-    with _closed_later(Store(device if on_gpu else "cpu", vram=2 << 30 if pack else 1, pack=pack)) as store:
-        model = store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
+    store = Store(device if on_gpu else "cpu", vram=2 << 30 if pack else 1, pack=pack)
+    with _loaded(store, path, alone) as model:
         batches: deque[_Batch] = deque()
 
         def deliver(keep: int) -> Iterator[tuple[str, torch.Tensor]]:
@@ -80,15 +80,19 @@ def _load(
 
 
 @contextmanager
-def _closed_later(store: Store) -> Iterator[Store]:
-    """Unmapping the files and unpinning the staging memory take a good part of a load's time, and can wait."""
+def _loaded(store: Store, path: Path, alone: bool) -> Iterator[Model]:
+    """Load a model, and close its store afterwards.
+
+    Unmapping the files and unpinning the staging memory take a fifth of a load's time, so a thread does that.
+    """
     try:
-        yield store
+        model = store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
+        yield model
     except BaseException:
         store.close()
         raise
-    try:
-        Thread(target=store.close, name="tierstore-close", daemon=False).start()
+    try:  # it keeps the model, since dropping that here would do the unmapping here
+        Thread(target=lambda kept: kept.store.close(), args=[model], name="tierstore-close", daemon=False).start()
     except RuntimeError:  # the interpreter is ending
         store.close()
 

@@ -59,7 +59,7 @@ type Use struct {
 	Groups   []int  `json:"groups"`
 }
 
-// Granted is the answer to Acquire.
+// Granted is the answer to Acquire. With Keep, each group has a lease of its own, numbered on from Use.Lease.
 type Granted struct {
 	Blocks   []vram.Location `json:"blocks"` // of each group in turn
 	Keep     bool            `json:"keep,omitempty"`
@@ -67,10 +67,10 @@ type Granted struct {
 	Read     int64           `json:"read,omitempty"`
 }
 
-// ExportParams ask for slabs under a lease. The answer is a [vram.Loan] and a descriptor for each.
+// ExportParams ask for slabs under leases. The answer is a [vram.Loan] and a descriptor for each.
 type ExportParams struct {
-	Lease uint64   `json:"lease"`
-	Slabs []uint64 `json:"slabs"`
+	Leases []uint64 `json:"leases"`
+	Slabs  []uint64 `json:"slabs"`
 }
 
 // PriorityParams are for Priority.

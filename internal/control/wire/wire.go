@@ -40,14 +40,16 @@ type LoadParams struct {
 
 // Target is a model, or some of its groups.
 type Target struct {
-	Model  string   `json:"model"`
-	Groups []string `json:"groups,omitempty"`
+	Attached uint64   `json:"attached,omitempty"` // in place of the name, what Attach gave
+	Model    string   `json:"model"`
+	Groups   []string `json:"groups,omitempty"`
 }
 
 // SleepParams are for Sleep.
 type SleepParams struct {
-	Model string     `json:"model"`
-	To    stats.Tier `json:"to"`
+	Attached uint64     `json:"attached,omitempty"` // in place of the name, what Attach gave
+	Model    string     `json:"model"`
+	To       stats.Tier `json:"to"`
 }
 
 // BudgetParams are sizes such as "8GiB" or "50%". An empty one changes nothing.
