@@ -136,7 +136,10 @@ func TestShrinkingReturnsMemoryToTheDriver(t *testing.T) {
 	onDevices(t, func(t *testing.T, dev vram.Device) {
 		size := dev.Info().Granule
 		r := newRig(t, evenLayers(t, 12, size), tiered.Options{Backend: dev, VRAM: 12 * size, RAM: 12 * size})
-		r.pass()
+		for _, groups := range []int64{6, 6, 6, 12} { // so that the driver has made its own allocations for every stream
+			noError(t, r.store.SetVRAM(t.Context(), groups*size))
+			r.pass()
+		}
 		full := r.freeOnDevice()
 		expectHeld := func(groups int64) {
 			t.Helper()
