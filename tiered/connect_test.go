@@ -44,11 +44,11 @@ func newServed(t *testing.T, f *fixture, opts tiered.Options) served {
 }
 
 // client returns a rig on a new connection, with the fixture loaded.
-func (s served) client(f *fixture, groups ...tiered.Group) *rig {
+func (s served) client(f *fixture) *rig {
 	s.t.Helper()
 	r := &rig{fixture: f, t: s.t, dev: s.dev, store: connectTo(s.t, s.store, s.socket)}
 	var err error
-	r.model, err = r.store.LoadWith(s.t.Context(), f.path, tiered.LoadOptions{Groups: groups})
+	r.model, err = r.store.Load(s.t.Context(), f.path)
 	noError(s.t, err)
 	return r.another()
 }

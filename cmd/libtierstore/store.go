@@ -90,7 +90,7 @@ func goConnect(socket *C.const_char, out *handle) C.tierstore_status {
 		if err := required("store", out); err != nil {
 			return err
 		}
-		s, err := tiered.Connect(context.Background(), C.GoString((*C.char)(socket))) // NULL is the default
+		s, err := tiered.Connect(context.Background(), C.GoString(socket)) // NULL is the default
 		if err == nil {
 			*out = handles.add(&store{Store: s, closeTrace: func() error { return nil }})
 		}
