@@ -120,90 +120,6 @@ func (b *borrower) status() ClientStatus {
 	return status
 }
 
-// recall returns a channel that closes when the client has answered for its kept leases.
-func (b *borrower) recall(r wire.Recalled) <-chan struct{} {
-	out := &b.outbox
-	out.Lock()
-	defer out.Unlock()
-	out.Slabs = append(out.Slabs, r.Slabs...)
-	if r.Kept && out.answered == nil {
-		out.answered = make(chan struct{})
-	}
-	out.Kept = out.Kept || r.Kept
-	select {
-	case out.wake <- struct{}{}:
-	default:
-	}
-	return out.answered
-}
-
-func (b *borrower) sendRecalls() {
-	b.outbox.Lock()
-	r := b.outbox.Recalled
-	b.outbox.Recalled = wire.Recalled{}
-	b.outbox.Unlock()
-	b.mu.Lock()
-	r.Slabs = slices.DeleteFunc(r.Slabs, func(slab uint64) bool { return b.slabs[slab] == 0 })
-	b.mu.Unlock()
-	if r.Kept || len(r.Slabs) > 0 {
-		_ = b.session.Notify(wire.Recall, r) // a failure ends the connection, which is watched
-	}
-}
-
-func (b *borrower) returned(r wire.Recalled) {
-	s, reap := b.store, false
-	b.mu.Lock()
-	for _, slab := range r.Slabs {
-		if b.slabs[slab] > 0 {
-			delete(b.slabs, slab)
-			reap = s.pool.Returned(slab) || reap
-		}
-	}
-	b.mu.Unlock()
-	if reap { // whoever wanted the memory may have given up
-		s.mu.Lock()
-		s.reapInBackground()
-		s.mu.Unlock()
-	}
-	b.outbox.Lock()
-	defer b.outbox.Unlock()
-	if r.Kept && b.outbox.answered != nil {
-		close(b.outbox.answered)
-		b.outbox.answered = nil
-	}
-}
-
-// recallKept asks the clients for the leases that they keep, if room has become short. It is called with Store.mu held.
-func (s *Store) recallKept() {
-	if s.keptOut && (len(s.waiters) > 0 || !s.policy.Roomy()) {
-		s.keptOut = false
-		for _, b := range s.borrowers.list() {
-			b.recall(wire.Recalled{Kept: true})
-		}
-	}
-}
-
-// awaitKept gets back the leases that clients keep but do not use, before a call that leases would fail.
-func (s *Store) awaitKept(ctx context.Context) {
-	borrowers := s.borrowers.list()
-	if len(borrowers) == 0 {
-		return
-	}
-	ctx, cancel := context.WithTimeout(ctx, keptPatience)
-	defer cancel()
-	answers := make([]<-chan struct{}, len(borrowers))
-	for i, b := range borrowers {
-		answers[i] = b.recall(wire.Recalled{Kept: true})
-	}
-	for i, answered := range answers {
-		select {
-		case <-answered:
-		case <-borrowers[i].ctx.Done():
-		case <-ctx.Done():
-		}
-	}
-}
-
 // hold enters a lease under the client's number. If the client may keep it past
 // its use, each group becomes a lease of its own, so that each can end alone.
 func (b *borrower) hold(ctx context.Context, id uint64, l *Lease) (keep bool, err error) {
@@ -317,6 +233,9 @@ func (b *borrower) model(id uint64) (*Model, error) {
 	defer b.mu.Unlock()
 	if m := b.models[id]; m != nil {
 		return m, nil
+	}
+	if 0 < id && id <= b.lastModel { // the client's Unload overtook this call
+		return nil, fmt.Errorf("the model is %w: it was unloaded", ErrClosed)
 	}
 	return nil, fmt.Errorf("%w: no model is attached as %d", ErrArgument, id)
 }
