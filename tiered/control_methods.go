@@ -88,8 +88,9 @@ func (m *Model) warm(ctx context.Context, groups ...string) error {
 	if len(groups) == 0 {
 		return m.Wake(ctx)
 	}
-	return m.whileLoaded(ctx, groups, func(l *Lease) {
+	return m.whileLoaded(ctx, groups, func(l *Lease) error {
 		m.store.trace.note(func(w *trace.Writer) { w.Wake(m.name, namesOf(l.groups)) })
+		return nil
 	})
 }
 

@@ -20,11 +20,22 @@ func (m *Model) Pin(ctx context.Context, groups ...string) error {
 	if s.link != nil {
 		return m.forward(ctx, wire.Pin, m.target(groups))
 	}
-	return m.whileLoaded(ctx, m.orAll(groups), func(l *Lease) {
+	return m.whileLoaded(ctx, m.orAll(groups), func(l *Lease) error {
+		var added []*group
 		for g := range l.each {
-			s.pin(g)
+			if !g.pinned {
+				added = append(added, g)
+				s.pin(g)
+			}
+		}
+		if err := s.tooLargeError(l); err != nil { // the budget has shrunk while they loaded
+			for _, g := range added {
+				s.unpin(g)
+			}
+			return err
 		}
 		s.trace.note(func(w *trace.Writer) { w.Pin(m.name, namesOf(l.groups)) })
+		return nil
 	})
 }
 
@@ -63,7 +74,7 @@ func (m *Model) orAll(names []string) []string {
 }
 
 // whileLoaded brings the groups to the top tier, and calls do with Store.mu held before it lets go of them.
-func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease)) error {
+func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease) error) error {
 	s := m.store
 	if err := s.enter(); err != nil {
 		return err
@@ -73,7 +84,7 @@ func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease)
 	l, err := c.Acquire(ctx, m, names...)
 	if err == nil {
 		s.mu.Lock()
-		do(l)
+		err = do(l)
 		s.revoke(l)
 		s.mu.Unlock()
 	}
@@ -84,9 +95,6 @@ func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease)
 }
 
 func (s *Store) pin(g *group) {
-	if g.pinned {
-		return
-	}
 	g.pinned = true
 	for _, b := range g.blocks {
 		if b.pins++; b.pins == 1 {

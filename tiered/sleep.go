@@ -130,8 +130,9 @@ func (m *Model) Wake(ctx context.Context) error {
 	if len(m.fitting()) < len(m.groups) {
 		m.store.awaitKept(ctx)
 	}
-	return m.whileLoaded(ctx, m.fitting(), func(l *Lease) {
+	return m.whileLoaded(ctx, m.fitting(), func(l *Lease) error {
 		m.store.trace.note(func(w *trace.Writer) { w.Wake(m.name, namesOf(l.groups)) })
+		return nil
 	})
 }
 

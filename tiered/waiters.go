@@ -82,12 +82,7 @@ func (s *Store) refuseOne() bool {
 		l := w.lease
 		err := l.consumer.usable(l.model)
 		if err == nil {
-			if needed := s.footprint(l); needed > s.room() {
-				err = &TooLargeError{
-					Tier: strings.ToUpper(s.topTier.String()), Budget: s.top.Budget(), Needed: s.leastBudget(needed),
-					what: l.String(), pinned: len(s.pinned) > 0,
-				}
-			}
+			err = s.tooLargeError(l)
 		}
 		if err != nil {
 			s.dismiss(w, err)
@@ -95,6 +90,18 @@ func (s *Store) refuseOne() bool {
 		}
 	}
 	return false
+}
+
+// tooLargeError returns nil if the lease fits beside the pins.
+func (s *Store) tooLargeError(l *Lease) error {
+	needed := s.footprint(l)
+	if needed <= s.room() {
+		return nil
+	}
+	return &TooLargeError{
+		Tier: strings.ToUpper(s.topTier.String()), Budget: s.top.Budget(), Needed: s.leastBudget(needed),
+		what: l.String(), pinned: len(s.pinned) > 0,
+	}
 }
 
 // eligible returns the waiters whose turn it is.
