@@ -101,7 +101,9 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 	defer cancel(nil)
 	defer context.AfterFunc(s.ctx, func() { cancel(context.Cause(s.ctx)) })() // Close must not wait for an origin
 	src, err := openSource(ctx, path, s.opts.reading(opts.Alone, s.counters))
-	if err != nil {
+	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		return nil, context.Cause(ctx)
+	} else if err != nil {
 		return nil, err
 	}
 	if src.path = path; src.remote == nil {
