@@ -123,7 +123,7 @@ func (l *link) onRecall(m *control.Message) {
 	}
 	l.work.Go(func() {
 		l.mapping.Lock()
-		r.Slabs = slices.DeleteFunc(r.Slabs, func(slab uint64) bool { return l.borrower != nil && l.borrower.Return(slab) != nil })
+		r.Slabs = slices.DeleteFunc(r.Slabs, func(slab uint64) bool { return l.borrower != nil && !l.giveBack(slab) })
 		l.mapping.Unlock()
 		if len(r.Slabs) > 0 {
 			l.notify(wire.Returned, wire.Recalled{Slabs: r.Slabs})
@@ -132,4 +132,15 @@ func (l *link) onRecall(m *control.Message) {
 			l.notify(wire.Returned, wire.Recalled{Kept: true})
 		}
 	})
+}
+
+// giveBack is called with link.mapping held. The server asks only once, so it
+// tries a few times. A slab that it fails to return stays until Close.
+func (l *link) giveBack(slab uint64) bool {
+	for range 3 {
+		if l.borrower.Return(slab) == nil {
+			return true
+		}
+	}
+	return false
 }

@@ -102,10 +102,11 @@ type Borrower struct {
 }
 
 type borrowed struct {
-	handle Handle
-	size   int64
-	base   Ptr // once a floating block has been in it
-	homes  map[Ptr]struct{}
+	handle  Handle
+	size    int64
+	base    Ptr // once a floating block has been in it
+	vacated Ptr // base once it is unmapped, until it is unreserved
+	homes   map[Ptr]struct{}
 }
 
 // NewBorrower returns a borrower with nothing mapped.
@@ -182,20 +183,31 @@ func (b *Borrower) unmap(home Ptr) error {
 	return nil
 }
 
-// Return unmaps a slab everywhere and lets go of it.
-func (b *Borrower) Return(slab uint64) (err error) {
+// Return unmaps a slab everywhere and lets go of it. It can be tried again after an error.
+func (b *Borrower) Return(slab uint64) error {
 	s := b.slabs[slab]
 	if s == nil {
 		return nil
 	}
-	delete(b.slabs, slab)
 	for home := range s.homes {
-		err = errors.Join(err, b.unmap(home))
+		if err := b.unmap(home); err != nil {
+			return err
+		}
 	}
 	if s.base != 0 {
-		err = errors.Join(err, b.sharing.Unmap(s.base, s.size), b.dev.Unreserve(s.base, s.size))
+		if err := b.sharing.Unmap(s.base, s.size); err != nil {
+			return err
+		}
+		s.base, s.vacated = 0, s.base
 	}
-	return errors.Join(err, b.sharing.abandon(s.handle))
+	if s.vacated != 0 {
+		if err := b.dev.Unreserve(s.vacated, s.size); err != nil {
+			return err
+		}
+		s.vacated = 0
+	}
+	delete(b.slabs, slab)
+	return b.sharing.abandon(s.handle)
 }
 
 // Close returns every slab.
