@@ -124,9 +124,6 @@ func TestThroughFaults(t *testing.T) {
 			// The first of each kind of request meets the fault, and so does one in eight of the rest.
 			met, sometimes := map[string]bool{}, origintest.Random(1, 0.125, fault)
 			proxy := origintest.NewProxy(t, s.url, origintest.Weather{Fault: func(r *http.Request) origintest.Fault {
-				if r.Method == http.MethodHead && fault == origintest.Stall {
-					return origintest.None // it has no body to stall in
-				}
 				if kind := r.Method + r.URL.Path; !met[kind] {
 					met[kind] = true
 					return fault

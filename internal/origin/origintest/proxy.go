@@ -71,7 +71,10 @@ func NewProxy(t testing.TB, target string, weather Weather) *Proxy {
 		t.Fatal(err)
 	}
 	p := &Proxy{target: parsed, weather: weather, transport: &http.Transport{MaxIdleConnsPerHost: 64, DisableCompression: true}}
-	server := httptest.NewServer(http.HandlerFunc(p.serve))
+	server := httptest.NewUnstartedServer(http.HandlerFunc(p.serve))
+	// Stalls end with the test, even on a connection that the server has stopped watching.
+	server.Config.BaseContext = func(net.Listener) context.Context { return t.Context() }
+	server.Start()
 	t.Cleanup(func() {
 		server.CloseClientConnections()
 		server.Close()
@@ -99,6 +102,9 @@ func (p *Proxy) weatherFor(r *http.Request) (Weather, Fault) {
 
 func (p *Proxy) serve(w http.ResponseWriter, r *http.Request) {
 	weather, fault := p.weatherFor(r)
+	if fault == Stall && r.Method == http.MethodHead {
+		fault = Silence // with its header the client would have all, and never leave
+	}
 	sleep(r.Context(), weather.Latency)
 	out := r.Clone(r.Context())
 	out.URL.Scheme, out.URL.Host, out.RequestURI = p.target.Scheme, p.target.Host, ""

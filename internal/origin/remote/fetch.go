@@ -21,8 +21,9 @@ const (
 // runs under its file's context and no caller's.
 type flight struct {
 	turn
-	done chan struct{}
-	err  error
+	early *early // nil if readers must wait for the disk
+	done  chan struct{}
+	err   error
 }
 
 func (fl *flight) wait(ctx context.Context) error {
@@ -40,7 +41,7 @@ func (f *File) fetch(piece int, urgent bool) *flight {
 	defer f.mu.Unlock()
 	fl := f.flights[piece]
 	if fl == nil {
-		fl = f.launch(piece)
+		fl = f.launch(piece, urgent)
 	}
 	if urgent {
 		f.model.gate.promote(&fl.turn)
@@ -49,7 +50,7 @@ func (f *File) fetch(piece int, urgent bool) *flight {
 }
 
 // launch is called with f.mu held.
-func (f *File) launch(piece int) *flight {
+func (f *File) launch(piece int, urgent bool) *flight {
 	m, fl := f.model, &flight{done: make(chan struct{})}
 	if fl.err = f.wrong; fl.err == nil {
 		fl.err = context.Cause(f.ctx)
@@ -60,8 +61,13 @@ func (f *File) launch(piece int) *flight {
 	}
 	f.flights[piece], fl.number = fl, m.started.Add(1)
 	few := m.flying.Add(1) <= maxRequests/2
+	// A piece that was here before must first be compared with what it was then.
+	if _, again := f.seen[piece]; !again && (urgent || few) {
+		fl.early = m.newEarly(f.pieceLen(piece))
+	}
 	f.work.Go(func() {
-		fl.err = f.download(piece, &fl.turn, few)
+		fl.err = f.download(piece, fl, few)
+		m.dropEarly(fl.early)
 		m.flying.Add(-1)
 		f.mu.Lock()
 		defer f.mu.Unlock()
@@ -72,7 +78,7 @@ func (f *File) launch(piece int) *flight {
 }
 
 // download puts a piece in the cache folder, unless another process does so first.
-func (f *File) download(piece int, turn *turn, split bool) error {
+func (f *File) download(piece int, fl *flight, split bool) error {
 	cache, key := f.model.cache, f.pieceKey(piece)
 	unlock, err := cache.Lock(f.ctx, pieceKind, key)
 	if err != nil {
@@ -90,17 +96,21 @@ func (f *File) download(piece int, turn *turn, split bool) error {
 	defer draft.Close()
 
 	step := length
-	if split || turn.urgent.Load() {
+	if split || fl.urgent.Load() {
 		step = partSize
 	}
 	parts, ctx := errgroup.WithContext(f.ctx)
 	for off := int64(0); off < length; off += step {
 		parts.Go(func() error {
-			return f.request(ctx, turn, io.NewOffsetWriter(draft, off), pieceStart(piece)+off, min(step, length-off))
+			w := fl.early.tee(io.NewOffsetWriter(draft, off), off)
+			return f.request(ctx, &fl.turn, w, pieceStart(piece)+off, min(step, length-off))
 		})
 	}
 	if err := parts.Wait(); err != nil {
 		return err
+	}
+	if fl.early != nil {
+		close(fl.early.whole)
 	}
 	entry, err := draft.Commit(f.ctx, length)
 	if err != nil {
@@ -139,7 +149,7 @@ func (f *File) readAhead(piece int, missed bool) {
 	for n := 1; int64(n) <= most && piece+n < f.pieces && piece-n > doublings && f.demand[piece-n]; n++ {
 		if next := piece + n; !f.ahead[next] && f.flights[next] == nil && f.model.flying.Load() < most+maxRequests/4 {
 			f.ahead[next] = true
-			f.launch(next) // a failure comes again when the piece is wanted
+			f.launch(next, false) // a failure comes again when the piece is wanted
 		}
 	}
 }

@@ -130,6 +130,7 @@ func (f *File) readPieces(spans []nvme.Span, readAhead bool) error {
 	if err := readers.Wait(); err != nil {
 		return err
 	}
+	f.awaitLastCommits()
 	f.mu.Lock()
 	whole, wrong := len(f.seen) == f.pieces, f.wrong
 	f.mu.Unlock()
@@ -142,11 +143,20 @@ func (f *File) readPieces(spans []nvme.Span, readAhead bool) error {
 func (f *File) readPiece(piece int, spans []nvme.Span, readAhead bool) error {
 	read := func(e *nvme.Entry) error { return e.Read(spans...) }
 	err := f.useCached(f.ctx, piece, read)
+	var fl *flight
 	if isMiss(err) {
-		f.fetch(piece, true) // before any that follow it
+		fl = f.fetch(piece, true) // before any that follow it
 	}
 	if readAhead {
 		f.readAhead(piece, isMiss(err))
+	}
+	if isMiss(err) {
+		if fl.readEarly(spans) {
+			return nil
+		}
+		if err = fl.err; err == nil {
+			err = f.useCached(f.ctx, piece, read)
+		}
 	}
 	if isMiss(err) {
 		err = f.useFetched(f.ctx, piece, true, read)

@@ -44,6 +44,7 @@ type Model struct {
 	cancel context.CancelCauseFunc
 
 	started, flying atomic.Int64 // flights
+	earlyBytes      atomic.Int64
 	warnUncached    sync.Once
 }
 

@@ -2,6 +2,7 @@ package remote
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"io"
 	"os"
@@ -37,20 +38,24 @@ func (m *Model) Save(ctx context.Context, dir string, wanted func(name string) b
 	return nil
 }
 
-// save leaves no part of a file behind.
+// save leaves no part of a file behind, and replaces an earlier one only with a whole one.
 func (m *Model) save(ctx context.Context, root *os.Root, name string, o origin.Object) error {
 	if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
 		return err
 	}
-	out, err := root.Create(name)
+	partial := path.Join(path.Dir(name), "."+rand.Text()+".partial")
+	out, err := root.Create(partial)
 	if err != nil {
 		return err
 	}
 	f := m.newFile(o)
 	stop := context.AfterFunc(ctx, func() { f.cancel(context.Cause(ctx)) })
 	defer stop()
-	if err := errors.Join(f.copyTo(ctx, out), out.Close(), f.Close()); err != nil {
-		return errors.Join(err, root.Remove(name))
+	if err = errors.Join(f.copyTo(ctx, out), out.Close(), f.Close()); err == nil {
+		err = root.Rename(partial, name)
+	}
+	if err != nil {
+		return errors.Join(err, root.Remove(partial))
 	}
 	return nil
 }
