@@ -52,9 +52,9 @@ func lendingMethod[P, R any](do func(*borrower, context.Context, P) (R, error)) 
 		if b == nil {
 			return result, errNotBorrowing
 		}
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		defer context.AfterFunc(b.ctx, cancel)()
+		ctx, cancel := context.WithCancelCause(ctx)
+		defer cancel(nil)
+		defer context.AfterFunc(b.ctx, func() { cancel(errStoreClosed) })()
 		return do(b, ctx, params)
 	})
 }
