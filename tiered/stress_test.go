@@ -15,7 +15,7 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
-var stressSeed = flag.Uint64("seed", 0, "seed of TestRandomWorkload; 0 picks one")
+var stressSeed = flag.Uint64("seed", 0, "seed of TestRandomWorkload and TestModel; 0 picks one")
 
 func TestRandomWorkload(t *testing.T) {
 	const workers, steps = 32, 25

@@ -1,0 +1,242 @@
+package tiered_test
+
+import (
+	"cmp"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/tiered"
+	"github.com/tierstore/tierstore/vram"
+)
+
+var (
+	soak      = flag.Duration("soak", 0, "run TestModel for this long, in longer episodes and with device faults")
+	consumers = flag.Int("consumers", 4, "how many consumers TestModel runs at once")
+)
+
+// TestModel runs episodes. Each is a store's whole life under random operations.
+//
+// An episode's seed fixes its configuration and each consumer's random numbers,
+// but not how goroutines interleave. So -seed runs that one episode again and again.
+func TestModel(t *testing.T) {
+	const quickEpisodes = len(modelDevices) * 4
+	seed, shelves := cmp.Or(*stressSeed, rand.Uint64N(1<<48)), map[int64][]*fixture{}
+	for _, unit := range []int64{smallUnit, largeUnit} {
+		shelves[unit] = []*fixture{transformer(t, unit, 4, 4), evenLayers(t, 2, 16*unit), gaussian(t, 3, 4*unit)}
+	}
+	var total tally
+	var first footprint
+	for n, end := 0, time.Now().Add(*soak); time.Now().Before(end) || *soak == 0 && n < quickEpisodes; n++ {
+		c := configOf(seed)
+		if !t.Run(c.String(), func(t *testing.T) { runEpisode(t, c, shelves[c.unit], &total) }) {
+			t.Fatalf("replay with: go test ./tiered -run TestModel -seed %d -consumers %d -soak %v", seed, *consumers, *soak)
+		}
+		if n == 0 {
+			first = measure(t)
+		}
+		if *stressSeed == 0 {
+			seed++
+		}
+	}
+	last := measure(t)
+	runtime.KeepAlive(shelves)
+	t.Logf("%d acquires, %d refusals, %d injected faults", total.acquires.Load(), total.refusals.Load(), total.faults.Load())
+	t.Logf("after the first episode %+v, after the last %+v", first, last)
+	if *soak > 0 && last.heap > first.heap+32<<20 {
+		t.Error("the heap has grown")
+	}
+}
+
+type tally struct{ acquires, refusals, faults atomic.Int64 }
+
+type footprint struct{ heap, goroutines, descriptors int }
+
+func measure(t *testing.T) footprint {
+	var mem runtime.MemStats
+	runtime.GC()
+	runtime.GC() // empties sync.Pools
+	runtime.ReadMemStats(&mem)
+	return footprint{int(mem.HeapAlloc), runtime.NumGoroutine(), openDescriptors(t)}
+}
+
+// Fixtures come in two scales, one for each granule.
+const smallUnit, largeUnit = 64 << 10, 256 << 10
+
+var modelDevices = [...]struct {
+	name          string
+	granule, unit int64
+}{{"sim", 64 << 10, smallUnit}, {"none", 64 << 10, smallUnit}, {"sim", 2 << 20, largeUnit}, {"cuda:0", 2 << 20, largeUnit}}
+
+type config struct {
+	seed                   uint64
+	device                 string
+	granule, unit          int64
+	connected, pack, roomy bool
+	steady                 bool // its budgets never change
+	faulty                 bool
+	reads                  nvme.Mode
+}
+
+// configOf gives consecutive seeds every mix of device, connection and packing.
+func configOf(seed uint64) config {
+	random, d := rand.New(rand.NewPCG(seed, 0)), modelDevices[seed%uint64(len(modelDevices))]
+	mix := seed / uint64(len(modelDevices))
+	return config{
+		seed: seed, device: d.name, granule: d.granule, unit: d.unit, connected: mix&1 != 0, pack: mix&2 != 0,
+		roomy: random.IntN(4) == 0, steady: random.IntN(2) == 0,
+		faulty: random.IntN(2) == 0 && d.name == "sim" && *soak > 0,
+		reads:  []nvme.Mode{nvme.Auto, nvme.NoMap, nvme.Buffered}[random.IntN(3)],
+	}
+}
+
+func (c config) String() string {
+	name := fmt.Sprintf("%d,%s,%dKiB,reads=%d", c.seed, c.device, c.granule>>10, c.reads)
+	for i, on := range []bool{c.connected, c.pack, c.roomy, c.steady, c.faulty} {
+		if on {
+			name += []string{connected, ",packed", ",roomy", ",steady", ",faulty"}[i]
+		}
+	}
+	return name
+}
+
+func (c config) stepsEach() int64 {
+	steps := int64(60)
+	if *soak > 0 {
+		steps = 400
+	}
+	if c.device == "sim" && c.unit == largeUnit { // the host fills each large granule
+		steps /= 5
+	}
+	return steps
+}
+
+func (c config) roomyBudget() int64 { return 128 * c.granule }
+
+// topBudget is for the tier that leases point into.
+func (c config) topBudget(random *rand.Rand) int64 {
+	if c.roomy && (c.steady || random.IntN(2) == 0) {
+		return c.roomyBudget()
+	}
+	return max(3*c.granule, 8*c.unit) + random.Int64N(24*c.unit)
+}
+
+func (c config) ramBudget(random *rand.Rand) int64 {
+	if c.device == "none" {
+		return c.topBudget(random)
+	}
+	return leastRAM + random.Int64N(c.unit<<random.IntN(9))
+}
+
+// world is one episode: the stores, and what the test knows must be true of them.
+type world struct {
+	config
+	*tally
+	dev      vram.Device
+	server   *tiered.Store
+	fronts   []*front
+	steps    atomic.Int64 // left until a store is closed
+	faulting atomic.Bool
+	closing  atomic.Bool
+}
+
+// front is a store that consumers use: the server, or one of its clients.
+type front struct {
+	*tiered.Store
+	models []atomic.Pointer[loaded] // by fixture; nil while unloaded
+	leases atomic.Int64
+}
+
+// loaded is one Load of a fixture. Counts of leases here never exceed the store's own.
+type loaded struct {
+	*tiered.Model
+	*fixture
+	groups    []tiered.GroupInfo
+	leases    atomic.Int64
+	unloading atomic.Int64 // calls of Unload that have begun and were not refused
+}
+
+func runEpisode(t *testing.T, c config, shelf []*fixture, total *tally) {
+	w, random := &world{config: c, tally: total}, rand.New(rand.NewPCG(c.seed, 1))
+	defer w.watch("the episode", 10*hangAfter).Stop()
+	opts := tiered.Options{VRAM: c.topBudget(random), RAM: c.ramBudget(random), Reads: c.reads, Pack: c.pack, CacheDir: t.TempDir()}
+	w.openDevice(t, opts.VRAM)
+	if opts.Backend = w.dev; c.connected {
+		opts.Socket = shortSocket(t)
+	}
+	var err error
+	w.server, err = tiered.Open(opts)
+	noError(t, err)
+	w.fronts = []*front{{Store: w.server}}
+	if c.connected {
+		w.fronts = []*front{{Store: connectTo(t, w.server, opts.Socket)}, {Store: connectTo(t, w.server, opts.Socket)}}
+	}
+	for _, f := range w.fronts {
+		f.models = make([]atomic.Pointer[loaded], len(shelf))
+	}
+	actors := make([]*actor, *consumers)
+	for i := range actors {
+		actors[i] = w.newActor(t, i, shelf)
+	}
+
+	w.steps.Store(c.stepsEach() * int64(len(actors)))
+	w.faulting.Store(c.faulty)
+	group, ctx := errgroup.WithContext(t.Context())
+	for _, a := range actors {
+		group.Go(func() error { return a.run(ctx) })
+	}
+	if err := group.Wait(); err != nil {
+		t.Error(err)
+	}
+	w.faulting.Store(false)
+	defer w.watch("closing", hangAfter).Stop()
+	for _, f := range w.fronts {
+		noError(t, f.Close())
+	}
+	noError(t, w.server.Close())
+	s := w.server.Stats()
+	if s.VRAMUsed|s.VRAMLeased|s.VRAMPinned|s.VRAMReserved|s.RAMUsed|s.RAMLeased|s.RAMPinned|s.RAMReserved != 0 {
+		t.Errorf("held after Close: %v", s)
+	}
+	if c.steady && (s.VRAMPeak > s.VRAMBudget || s.RAMPeak > s.RAMBudget) {
+		t.Errorf("over budget: %v", s)
+	}
+}
+
+// openDevice gives a simulator no memory beyond a steady budget and the consumers' own, so that an overdraft fails.
+func (w *world) openDevice(t *testing.T, budget int64) {
+	if w.device == "sim" {
+		opts := vram.SimOptions{Granule: w.granule, Fault: w.fault}
+		if w.steady {
+			opts.Memory = budget + int64(*consumers)*w.granule
+		}
+		w.dev = newSim(t, opts)
+		return
+	}
+	var err error
+	if w.dev, err = vram.Open(w.device); errors.Is(err, vram.ErrNoDevice) {
+		t.Skip(err)
+	}
+	noError(t, err)
+	t.Cleanup(func() { noError(t, w.dev.Close()) })
+}
+
+// fault spares the calls that the test makes itself.
+func (w *world) fault(call string) error {
+	switch call {
+	case "Reserve", "Unreserve", "Create", "Destroy", "Map", "Unmap", "Pin", "NewStream", "NewEvent", "Record", "Wait", "Await", "Time", "Upload":
+		if w.faulting.Load() && rand.IntN(300) == 0 {
+			w.faults.Add(1)
+			return errInjected
+		}
+	}
+	return nil
+}
