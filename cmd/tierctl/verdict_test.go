@@ -33,7 +33,7 @@ func TestJudgeNamesTheLimit(t *testing.T) {
 func TestAdviceSilencesTheDiskAndThenTheLink(t *testing.T) {
 	v := judge(1, 1, stats.Snapshot{BytesUploaded: 6e6, UploadTime: 100 * time.Millisecond, NVMeBytes: 5e6, NVMeTime: time.Second}, time.Millisecond)
 	device := vram.Info{Name: "sim", Granule: 64 << 10}
-	if err := v.advise(t.Context(), plannedShapes(t)["equal"], device, nil, setup{Device: "sim", VRAM: 3 << 20, RAM: 1 << 20}); err != nil {
+	if err := v.advise(t.Context(), plannedShapes(t)["equal"], device, new(storeFlags), setup{Device: "sim", VRAM: 3 << 20, RAM: 1 << 20}); err != nil {
 		t.Fatal(err)
 	}
 	if len(v.Upgrades) != 3 {

@@ -69,7 +69,7 @@ func TestLaunchCounts(t *testing.T) {
 	is(t, d.Launch(7, 100, 200, 1, 1), errClosed)
 	got := r.counters.Snapshot()
 	equal(t, "snapshot", got, stats.Snapshot{
-		Device: got.Device, Elapsed: got.Elapsed, KernelLaunches: 1, KernelParameterBytes: 16, ElementsLaunched: 2*8192 + 33,
+		Device: got.Device, Elapsed: got.Elapsed, Health: got.Health, KernelLaunches: 1, KernelParameterBytes: 16, ElementsLaunched: 2*8192 + 33,
 		ThreadSlotsScheduled: 3 * 256, ThreadSlotsWasted: 256 - 2, OccupancySumPPM: 750000, OccupancyMeasured: 1,
 	})
 }
