@@ -51,27 +51,28 @@ type Info struct {
 
 // Part is a tensor, or a slice of it along one dimension. A slice is delivered contiguous.
 type Part struct {
-	Tensor string
+	Tensor string `json:"tensor"`
 	// Slice, if not nil, keeps part of one dimension.
-	Slice *Slice
+	Slice *Slice `json:"slice,omitempty"`
 }
 
 // Slice is the indices from Start up to, but not including, Stop in dimension Dim.
 type Slice struct {
-	Dim         int
-	Start, Stop int64
+	Dim   int   `json:"dim"`
+	Start int64 `json:"start"`
+	Stop  int64 `json:"stop"`
 }
 
 // Group defines a group. Its parts lie in order, each at the next multiple of
 // 256 bytes, unless an earlier dense group has placed that whole tensor. So parts
 // whose sizes are multiples of 256 can be viewed as their concatenation.
 type Group struct {
-	Name  string
-	Parts []Part
+	Name  string `json:"name"`
+	Parts []Part `json:"parts"`
 	// Expert marks a group that the data chooses, so that it is kept by how
 	// often it is used and not by its place in a pass. Its address can change
 	// from lease to lease.
-	Expert bool
+	Expert bool `json:"expert,omitempty"`
 }
 
 // Inspect reads and validates a checkpoint's headers, with no store or device. The path is as for [Store.Load].
