@@ -3,6 +3,7 @@ package remote
 import (
 	"context"
 	"io"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -15,6 +16,8 @@ const (
 	partSize = 1 << 20
 	// maxAhead is how many pieces are fetched beyond a sequential reader.
 	maxAhead = 24
+	// commitPatience bounds the wait for the cache folder's lock, which a stopped process may hold.
+	commitPatience = time.Minute
 )
 
 // flight brings one piece into the cache folder, for all who wait for it. It
@@ -112,7 +115,10 @@ func (f *File) download(piece int, fl *flight, split bool) error {
 	if fl.early != nil {
 		close(fl.early.whole)
 	}
-	entry, err := draft.Commit(f.ctx, length)
+	// A reader that has had the bytes may close at once, and expects them cached.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(f.ctx), commitPatience)
+	defer cancel()
+	entry, err := draft.Commit(ctx, length)
 	if err != nil {
 		return err
 	}
