@@ -62,7 +62,7 @@ func (s *Store) setTop(ctx context.Context, budget int64) error {
 	}
 	s.mu.Lock()
 	if needed := s.footprint() + s.scratch; needed > budget {
-		s.mu.Unlock()
+		defer s.mu.Unlock()
 		return &TooLargeError{Tier: strings.ToUpper(s.topTier.String()), Budget: budget, Needed: needed, what: "what is pinned, with packing's scratch memory if that is on,", pinned: len(s.pinned) > 0}
 	}
 	s.top.SetBudget(budget)
