@@ -17,8 +17,21 @@ import (
 //go:embed compute.ptx
 var computePTX []byte
 
-// perThreadStream is CU_STREAM_PER_THREAD, which names another stream on each OS thread.
-const perThreadStream StreamID = 2
+// CU_STREAM_LEGACY and CU_STREAM_PER_THREAD.
+const (
+	legacyStream    StreamID = 1
+	perThreadStream StreamID = 2
+)
+
+// onAnyThread returns the stream to give the driver. The per-thread stream is
+// another on each OS thread, and goroutines change threads. The legacy stream
+// stands in for it: that waits for every thread's, and they wait for it.
+func onAnyThread(s StreamID) uintptr {
+	if s == perThreadStream {
+		return uintptr(legacyStream)
+	}
+	return uintptr(s)
+}
 
 // gpu is a CUDA device.
 type gpu struct {
@@ -72,7 +85,7 @@ func explain(err error) error {
 	switch failure, _ := errors.AsType[*cuda.Error](err); {
 	case failure != nil && failure.Code == cuda.OutOfMemory:
 		return fmt.Errorf("%w: %w", ErrOutOfMemory, err)
-	case failure != nil && failure.Code == cuda.CaptureUnsupported:
+	case failure != nil && (failure.Code == cuda.CaptureUnsupported || failure.Code == cuda.CaptureImplicit):
 		return ErrCapturing
 	}
 	return err
@@ -84,7 +97,6 @@ func (g *gpu) monitor() *health.Monitor               { return g.ctx.Health }
 func (g *gpu) Alive() context.Context                 { return g.ctx.Health.Alive() }
 func (g *gpu) Info() Info                             { return g.info }
 func (g *gpu) Memory() (free, total int64, err error) { return g.ctx.Memory() }
-func (g *gpu) Reserve(size int64) (Ptr, error)        { return as[Ptr](g.ctx.Reserve(size)) }
 func (g *gpu) Unreserve(at Ptr, size int64) error     { return g.ctx.Unreserve(uintptr(at), size) }
 func (g *gpu) Create(size int64) (Handle, error)      { return as[Handle](g.ctx.Create(size)) }
 func (g *gpu) Destroy(h Handle) error                 { return g.ctx.Destroy(uintptr(h)) }
@@ -93,10 +105,9 @@ func (g *gpu) Pin(mem []byte) error                   { return g.ctx.Pin(mem) }
 func (g *gpu) Unpin(mem []byte) error                 { return g.ctx.Unpin(mem) }
 func (g *gpu) NewStream() (StreamID, error)           { return as[StreamID](g.ctx.NewStream()) }
 func (g *gpu) DestroyStream(s StreamID) error         { return g.ctx.DestroyStream(uintptr(s)) }
-func (g *gpu) Sync(s StreamID) error                  { return g.ctx.Sync(uintptr(s)) }
+func (g *gpu) Sync(s StreamID) error                  { return explain(g.ctx.Sync(onAnyThread(s))) }
 func (g *gpu) NewEvent(timed bool) (Event, error)     { return as[Event](g.ctx.NewEvent(timed)) }
 func (g *gpu) DestroyEvent(e Event) error             { return g.ctx.DestroyEvent(uintptr(e)) }
-func (g *gpu) Wait(s StreamID, e Event) error         { return explain(g.ctx.Wait(uintptr(s), uintptr(e))) }
 func (g *gpu) Time(e Event) (time.Duration, error)    { return g.clock.time(uintptr(e)) }
 
 func (g *gpu) Health() stats.HealthReport {
@@ -110,15 +121,20 @@ func (g *gpu) Health() stats.HealthReport {
 	return g.ctx.Health.Report()
 }
 
+func (g *gpu) Reserve(size int64) (Ptr, error) {
+	return as[Ptr](g.ctx.Reserve(size, g.info.Granule))
+}
+
 func (g *gpu) Map(at Ptr, size int64, h Handle) error {
 	return explain(g.ctx.Map(uintptr(at), size, uintptr(h)))
 }
 
 func (g *gpu) Record(e Event, s StreamID) error {
-	if s == perThreadStream {
-		return errors.New("the per-thread default stream cannot be used, since goroutines change threads; pass a stream of your own")
-	}
-	return explain(g.ctx.Record(uintptr(e), uintptr(s)))
+	return explain(g.ctx.Record(uintptr(e), onAnyThread(s)))
+}
+
+func (g *gpu) Wait(s StreamID, e Event) error {
+	return explain(g.ctx.Wait(onAnyThread(s), uintptr(e)))
 }
 
 func (g *gpu) Await(e Event, patience time.Duration) (bool, error) {
@@ -126,11 +142,11 @@ func (g *gpu) Await(e Event, patience time.Duration) (bool, error) {
 }
 
 func (g *gpu) Upload(s StreamID, dst Ptr, src []byte) error {
-	return g.ctx.Upload(uintptr(s), uintptr(dst), src)
+	return g.ctx.Upload(onAnyThread(s), uintptr(dst), src)
 }
 
 func (g *gpu) Download(s StreamID, dst []byte, src Ptr) error {
-	return g.ctx.Download(uintptr(s), dst, uintptr(src))
+	return g.ctx.Download(onAnyThread(s), dst, uintptr(src))
 }
 
 func (g *gpu) Compute(s StreamID, d time.Duration, dst, src Ptr, size int64) error {
@@ -143,7 +159,7 @@ func (g *gpu) Compute(s StreamID, d time.Duration, dst, src Ptr, size int64) err
 	if size > 0 {
 		blocks, threads = 16, 512
 	}
-	return g.ctx.Launch(uintptr(s), compute, blocks, threads, uint64(max(d, 0)), uint64(dst), uint64(src), uint64(size))
+	return g.ctx.Launch(onAnyThread(s), compute, blocks, threads, uint64(max(d, 0)), uint64(dst), uint64(src), uint64(size))
 }
 
 func (g *gpu) Call(StreamID, func() error) error { return errors.ErrUnsupported }

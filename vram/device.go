@@ -37,6 +37,7 @@ func (p Ptr) Host(n int64) []byte {
 }
 
 // StreamID names a stream: a CUstream or cudaStream_t. Zero is the default stream.
+// On a GPU, the per-thread default stream is ordered through the legacy one.
 type StreamID uintptr
 
 // Handle names physical memory.

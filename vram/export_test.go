@@ -2,3 +2,6 @@ package vram
 
 // OpenGPU opens a device of a driver that the test has loaded.
 var OpenGPU = openGPU
+
+// ComputePTX is the kernel of [Device.Compute].
+var ComputePTX = computePTX

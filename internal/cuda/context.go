@@ -77,9 +77,9 @@ func (c *Context) Granule() (int64, error) {
 	return int64(r.value), c.check(r)
 }
 
-// Reserve reserves addresses.
-func (c *Context) Reserve(size int64) (uintptr, error) {
-	return c.value(C.ts_reserve(c.c, C.size_t(size), 0))
+// Reserve reserves addresses, from a multiple of align. Map needs a multiple of the granule.
+func (c *Context) Reserve(size, align int64) (uintptr, error) {
+	return c.value(C.ts_reserve(c.c, C.size_t(size), C.size_t(align)))
 }
 
 // Unreserve frees what Reserve gave.
@@ -137,7 +137,7 @@ func (c *Context) DestroyStream(stream uintptr) error {
 	return c.freed(C.ts_destroy_stream(c.c, C.uintptr_t(stream)))
 }
 
-// Sync waits for all work on a stream.
+// Sync waits for all work on a stream. It refuses a capturing stream as Record does.
 func (c *Context) Sync(stream uintptr) error { return c.check(C.ts_sync(c.c, C.uintptr_t(stream))) }
 
 // NewEvent creates an event. Only timed ones work with Elapsed.
@@ -154,7 +154,7 @@ func (c *Context) DestroyEvent(event uintptr) error {
 	return c.freed(C.ts_destroy_event(c.c, C.uintptr_t(event)))
 }
 
-// Record queues an event. A capturing stream gives CaptureUnsupported and is left intact.
+// Record queues an event. A capturing stream gives CaptureUnsupported or CaptureImplicit, and is left intact.
 func (c *Context) Record(event, stream uintptr) error {
 	return c.check(C.ts_record(c.c, C.uintptr_t(event), C.uintptr_t(stream)))
 }

@@ -274,19 +274,22 @@ ts_result ts_new_stream(ts_context c) {
 
 ts_result ts_destroy_stream(ts_context c, uintptr_t stream) { WITHIN(c, CALL(cuStreamDestroy_v2, stream)); }
 
-ts_result ts_sync(ts_context c, uintptr_t stream) { WITHIN(c, CALL(cuStreamSynchronize, stream)); }
+// An event that went into a graph would never fire for us, and waiting for an outside
+// one, or for the stream, would break the capture: refuse all before they do harm.
+#define NOT_CAPTURING(stream) \
+	(CALL(cuStreamIsCapturing, stream, &capturing) && \
+	 check(&r, "cuStreamIsCapturing", capturing ? CAPTURE_UNSUPPORTED : 0))
+
+ts_result ts_sync(ts_context c, uintptr_t stream) {
+	int capturing = 0;
+	WITHIN(c, if (NOT_CAPTURING(stream)) CALL(cuStreamSynchronize, stream));
+}
 
 ts_result ts_new_event(ts_context c, int timed) {
 	WITHIN(c, CALL(cuEventCreate, &r.value, timed ? 0 : EVENT_DISABLE_TIMING));
 }
 
 ts_result ts_destroy_event(ts_context c, uintptr_t event) { WITHIN(c, CALL(cuEventDestroy_v2, event)); }
-
-// An event that went into a graph would never fire for us, and waiting for an
-// outside one would break the capture: refuse both before they do harm.
-#define NOT_CAPTURING(stream) \
-	(CALL(cuStreamIsCapturing, stream, &capturing) && \
-	 check(&r, "cuStreamIsCapturing", capturing ? CAPTURE_UNSUPPORTED : 0))
 
 ts_result ts_record(ts_context c, uintptr_t event, uintptr_t stream) {
 	int capturing = 0;

@@ -32,6 +32,7 @@ var ErrNoDriver = errors.New("no CUDA driver answers")
 const (
 	OutOfMemory        = 2
 	CaptureUnsupported = 900
+	CaptureImplicit    = 906 // the default stream, while a blocking stream is capturing
 )
 
 // Error is a failed driver call.

@@ -39,7 +39,7 @@ func openGPU(t *testing.T) gpu {
 	undo(func() error { return g.Close() })
 	g.stream, err = g.NewStream()
 	undo(func() error { return g.DestroyStream(g.stream) })
-	g.memory, err = g.Reserve(gpuRoom)
+	g.memory, err = g.Reserve(gpuRoom, 2<<20)
 	undo(func() error { return g.Unreserve(g.memory, gpuRoom) })
 	physical, err := g.Create(gpuRoom)
 	undo(func() error { return g.Destroy(physical) })

@@ -17,6 +17,9 @@ var (
 	Pop      = OK("cuCtxPopCurrent_v2")
 )
 
+// CapturingStream is the one stream that the driver says is being captured into a graph.
+const CapturingStream = 0xCA97
+
 // OK returns a call that succeeds.
 func OK(name string) Call { return Call{Name: name} }
 

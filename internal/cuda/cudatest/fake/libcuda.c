@@ -6,6 +6,7 @@
 #include <string.h>
 
 enum { DEVICES = 2, FIRST_CONTEXT = 0x1000, MAX_CALLS = 1024, MAX_DEPTH = 16, ILLEGAL_STATE = 401 };
+enum { PER_THREAD_STREAM = 2, CAPTURING_STREAM = 0xCA97 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
@@ -131,6 +132,24 @@ int cuMemGetInfo_v2(uint64_t *available, uint64_t *total) {
 	return IN_CURRENT;
 }
 
+// The address is aligned as was asked, and no better: the reference promises no default.
+int cuMemAddressReserve(uint64_t *at, size_t size, size_t align) {
+	return (void)size, *at = align ? align : 4096, IN_CURRENT;
+}
+
+// No script has a call on the per-thread stream, which a goroutine cannot rely on.
+#define ON_STREAM(stream) \
+	consume((stream) == PER_THREAD_STREAM ? "one on the per-thread stream" : __func__, device_of(contexts[depth]))
+
+int cuStreamSynchronize(uintptr_t stream) { return ON_STREAM(stream); }
+int cuStreamWaitEvent(uintptr_t stream) { return ON_STREAM(stream); }
+int cuEventRecord(uintptr_t event, uintptr_t stream) { return (void)event, ON_STREAM(stream); }
+
+int cuStreamIsCapturing(uintptr_t stream, int *status) {
+	*status = stream == CAPTURING_STREAM;
+	return ON_STREAM(stream);
+}
+
 #define GIVES(name, value) \
 	int name(uint64_t *out) { \
 		int result = IN_CURRENT; \
@@ -143,7 +162,6 @@ int cuMemGetInfo_v2(uint64_t *available, uint64_t *total) {
 	int name(void) { return IN_CURRENT; }
 
 GIVES(cuMemGetAllocationGranularity, 2 << 20)
-MAKES(cuMemAddressReserve)
 MAKES(cuMemCreate)
 MAKES(cuStreamCreateWithPriority)
 MAKES(cuEventCreate)
@@ -162,11 +180,7 @@ DOES(cuMemcpyHtoDAsync_v2)
 DOES(cuMemcpyDtoHAsync_v2)
 DOES(cuCtxGetStreamPriorityRange)
 DOES(cuStreamDestroy_v2)
-DOES(cuStreamSynchronize)
-DOES(cuStreamIsCapturing)
-DOES(cuStreamWaitEvent)
 DOES(cuEventDestroy_v2)
-DOES(cuEventRecord)
 DOES(cuEventQuery)
 DOES(cuEventElapsedTime)
 DOES(cuModuleUnload)
