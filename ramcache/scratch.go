@@ -19,8 +19,8 @@ type waiter struct {
 // but waits for references to go, first come first served. It fails at once if
 // size can never fit the budget.
 func (c *Cache) Scratch(ctx context.Context, size int64) (*Entry, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, err
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
 	}
 	e := &Entry{cache: c, size: size, cost: Cost(size), scratch: true}
 	w, err := c.allocateOrQueue(e)
@@ -28,7 +28,7 @@ func (c *Cache) Scratch(ctx context.Context, size int64) (*Entry, error) {
 		select {
 		case err = <-w.done:
 		case <-ctx.Done():
-			err = c.withdraw(w, ctx.Err())
+			err = c.withdraw(w, context.Cause(ctx))
 		}
 	}
 	if err != nil {

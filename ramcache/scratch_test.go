@@ -74,6 +74,20 @@ func TestScratchStopsWaiting(t *testing.T) {
 	})
 }
 
+func TestACancelledScratchGivesTheCause(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, cause := newFixture(t, pages(1)), errors.New("nobody wants it")
+		defer f.hold(1, pages(1)).Release()
+		ctx, cancel := context.WithCancelCause(t.Context())
+		waiting := f.startScratch(ctx, 1)
+		cancel(cause)
+		during, after := (<-waiting).err, (<-f.startScratch(ctx, 1)).err
+		if !errors.Is(during, cause) || !errors.Is(after, cause) {
+			t.Errorf("got %v while waiting, and %v from the start", during, after)
+		}
+	})
+}
+
 func TestSteadyStreamingMakesNoSlowCall(t *testing.T) {
 	f := newFixture(t, pages(12))
 	for key := range Key(100) {
