@@ -12,6 +12,9 @@ import (
 	"github.com/dustin/go-humanize"
 )
 
+// maxText is far above any real size. Reading digits takes time that grows as their square.
+const maxText = 1024
+
 // Size is a number of bytes, or a share of a total that is not yet known. At
 // most one field is set. A *Size is a command-line flag.
 type Size struct {
@@ -30,7 +33,7 @@ func Parse(text string) (Size, error) {
 		s.Bytes, err = parseBytes(text)
 	}
 	if err != nil {
-		return Size{}, fmt.Errorf("%q is not a size: %w; write it like 20GiB, 1.5G, 50%% or 4096", text, err)
+		return Size{}, fmt.Errorf("%.64q is not a size: %w; write it like 20GiB, 1.5G, 50%% or 4096", text, err)
 	}
 	return s, nil
 }
@@ -47,7 +50,7 @@ func ParseRate(text string) (int64, error) {
 		err = errors.New("a small b after a capital means bits, and rates are in bytes")
 	}
 	if err != nil {
-		return 0, fmt.Errorf("%q is not a rate: %w; write it like 50GB/s or 2GiB/s", text, err)
+		return 0, fmt.Errorf("%.64q is not a rate: %w; write it like 50GB/s or 2GiB/s", text, err)
 	}
 	return n, nil
 }
@@ -88,12 +91,17 @@ func (*Size) Type() string { return "size" }
 var (
 	quantity = regexp.MustCompile(`(?s)^([0-9.,]*)\s*(.*)$`)
 	// One comma could be a decimal one, as in "1,500G". Two cannot.
-	grouped = regexp.MustCompile(`^\d{1,3}(,\d{3}){2,}(\.\d*)?$`)
-	inBits  = regexp.MustCompile(`[KMGTPE]i?b\s*$`)
+	grouped   = regexp.MustCompile(`^\d{1,3}(,\d{3}){2,}(\.\d*)?$`)
+	separated = regexp.MustCompile(`^\d+([\pZ_'’]\d{3}|(\.\d{3}){2})`)
+	exponent  = regexp.MustCompile(`^[\d.]+[eE][-+]?\d`)
+	inBits    = regexp.MustCompile(`[KMGTPE]i?b\s*$`)
 )
 
 // split returns the number at the start of text, exactly, and what follows it.
 func split(text string) (number *big.Rat, rest string, err error) {
+	if len(text) > maxText {
+		return nil, "", fmt.Errorf("it is longer than the limit of %d bytes", maxText)
+	}
 	text = strings.TrimSpace(text)
 	parts := quantity.FindStringSubmatch(text)
 	digits, rest := parts[1], parts[2]
@@ -105,6 +113,12 @@ func split(text string) (number *big.Rat, rest string, err error) {
 		return nil, "", errors.New("it has no number")
 	case text[0] == '-':
 		return nil, "", errors.New("it is negative")
+	case separated.MatchString(text):
+		return nil, "", errors.New("its digits are set apart in groups, so write them together")
+	case exponent.MatchString(text):
+		return nil, "", errors.New("it has an exponent, so use a unit or all the digits")
+	case strings.ContainsAny(text[:1], `"'`):
+		return nil, "", errors.New("it is in quotes, so leave them out")
 	case strings.Contains(digits, ","):
 		return nil, "", errors.New("a comma could mark decimals or thousands, so use a point or leave it out")
 	}

@@ -13,6 +13,7 @@ func TestParse(t *testing.T) {
 		"20GiB": {Bytes: 20 << 30}, "20 gb": {Bytes: 20e9}, "1.5G": {Bytes: 15e8}, "4.1GB": {Bytes: 41e8},
 		" 4096\n": {Bytes: 4096}, "010": {Bytes: 10}, ".5Ki": {Bytes: 512}, "0": {}, "0%": {},
 		"1,000,000": {Bytes: 1e6}, "9223372036854775807": {Bytes: math.MaxInt64},
+		"20\u00a0GiB\r": {Bytes: 20 << 30}, "50\u00a0%": {Percent: 50},
 		"50%": {Percent: 50}, "12.5 %": {Percent: 12.5}, "100%": {Percent: 100},
 	} {
 		var got Size
@@ -33,7 +34,11 @@ func TestParseRefuses(t *testing.T) {
 		"over 100%":          {"100.01%"},
 		"start with a":       {"NaN", "NaN%", "Inf", "GiB", "1.2.3G", ".", "\xff"},
 		"comma":              {"1,5G", "1,500G", "1,5%", "1,00,000"},
-		"not a unit":         {"5 parsecs", "1e9", "0x10", "1 5G", "1\nx\ny"},
+		"not a unit":         {"5 parsecs", "0x10", "1 5G", "1\nx\ny"},
+		"in groups":          {"1 000 000", "1_000_000", "1.000.000", "1'000", "1\u202f024 MiB"},
+		"exponent":           {"1e9", "2.1E+10"},
+		"in quotes":          {`"20GiB"`, "'50%'"},
+		"longer than":        {strings.Repeat("9", 1<<20), strings.Repeat("9", maxText+1) + "%"},
 		"between":            {"5G%", "5%%"},
 		"less than one byte": {"0.5"},
 		"too small":          {"0." + strings.Repeat("0", 400) + "1%"},

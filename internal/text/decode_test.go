@@ -1,0 +1,33 @@
+package text
+
+import (
+	"encoding/binary"
+	"testing"
+	"unicode/utf16"
+)
+
+func TestDecode(t *testing.T) {
+	const want = "{\"é 模 \U0001F600\"}\r\n"
+	encode := func(order binary.ByteOrder, units any) string {
+		data, err := binary.Append(nil, order, units)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return string(data)
+	}
+	marked := []rune("\uFEFF" + want)
+	files := []string{want, string(marked)}
+	for _, order := range []binary.ByteOrder{binary.LittleEndian, binary.BigEndian} {
+		files = append(files, encode(order, marked), encode(order, utf16.Encode(marked)), encode(order, utf16.Encode(marked[1:])))
+	}
+	for _, file := range files {
+		if got := Decode([]byte(file)); string(got) != want {
+			t.Errorf("Decode(%q) = %q", file, got)
+		}
+	}
+	for _, file := range []string{"", "{", "{\x00\x00\x00\x00\x00\x00\x00{}", "caf\xe9"} {
+		if got := Decode([]byte(file)); string(got) != file {
+			t.Errorf("Decode(%q) = %q, want no change", file, got)
+		}
+	}
+}
