@@ -77,6 +77,9 @@ func (c *candidate) layout(dir directory) (l *layout, err error) {
 
 // complete reports whether all of c's files are there.
 func (c *candidate) complete(dir directory) bool {
+	if c.kind == shardSeries && len(c.shards) < c.shards[0].count {
+		return false // without a search for as many files as a name claims
+	}
 	l, err := c.layout(dir)
 	if err != nil {
 		return false

@@ -79,7 +79,7 @@ func sizeOf(t *Tensor) (int64, error) {
 
 // ReadComposed returns the tensors of a file whose header came from Compose.
 func ReadComposed(r io.ReaderAt, size int64) ([]Tensor, error) {
-	h, err := readSafetensors(r, size)
+	h, err := readSafetensors(r, size, new(tally))
 	if err != nil {
 		return nil, printable{err}
 	}

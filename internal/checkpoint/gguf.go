@@ -20,7 +20,7 @@ const (
 
 // readGGUF reads a file that is a magic number, a version, two counts, the
 // metadata, the tensors' descriptions, padding, and data.
-func readGGUF(r io.ReaderAt, size int64) (*header, error) {
+func readGGUF(r io.ReaderAt, size int64, model *tally) (*header, error) {
 	d := newGGUFDecoder(r, size)
 	d.skip(uint64(len("GGUF")))
 	switch version := d.uint32(); {
@@ -33,19 +33,25 @@ func readGGUF(r io.ReaderAt, size int64) (*header, error) {
 	}
 	tensors := d.count("tensors", maxTensors, ggufTensorBytes)
 	entries := d.count("metadata entries", maxMetadataEntries, ggufEntryBytes)
+	d.fail(model.addTensors(tensors))
 
 	h := &header{format: formatGGUF}
 	align := h.decodeMetadata(d, entries)
 	if d.err != nil {
 		return nil, d.err
 	}
-	h.tensors = make([]Tensor, 0, tensors)
-	for range tensors {
+	for i := range tensors {
 		t, err := h.decodeTensor(d, align)
 		if err != nil {
 			return nil, err
 		}
+		if i == cap(h.tensors) { // room follows what has been read, since the count may be corrupt
+			h.tensors = append(make([]Tensor, 0, min(tensors, max(4*i, 1024))), h.tensors...)
+		}
 		h.tensors = append(h.tensors, t)
+	}
+	if err := model.addHeader(d.pos); err != nil {
+		return nil, err
 	}
 	return h, h.place((d.pos+align-1)/align*align, size, align)
 }

@@ -85,6 +85,7 @@ func TestGroups(t *testing.T) {
 		},
 		"fused disagree":   {"l.0.experts.a:2x4x4 l.0.experts.b:3x4x4", "l.0=2"},
 		"fused end to end": {"l.0.ffn.experts.mlp.w1:8x4", "l.0"},
+		"fused but empty":  {"l.0.experts.a:4096x0x0", "l.0"},
 		"fused too many":   {"l.0.experts.a:1000000000x1x1", "l.0"},
 		"gguf": {
 			"output.weight output_norm.weight blk.0.ffn_up_exps.weight:2x4x4 blk.0.ffn_norm_exps.weight:4 blk.0.ffn_up_shexp.weight blk.1.ffn_up.3.weight token_embd.weight",

@@ -8,6 +8,7 @@ import (
 	"io"
 	"math/bits"
 	"slices"
+	"unsafe"
 )
 
 // Values of Checkpoint.Format.
@@ -27,16 +28,16 @@ type header struct {
 }
 
 // readHeader parses and validates a file of either format, told apart by content.
-func readHeader(r io.ReaderAt, size int64) (*header, error) {
+func readHeader(r io.ReaderAt, size int64, model *tally) (*header, error) {
 	head, err := readAt(r, 0, min(size, sniffBytes))
 	if err != nil {
 		return nil, err
 	}
 	switch sniff(head) {
 	case formatSafetensors:
-		return readSafetensors(r, size)
+		return readSafetensors(r, size, model)
 	case formatGGUF:
-		return readGGUF(r, size)
+		return readGGUF(r, size, model)
 	}
 	return nil, notWeights(head)
 }
@@ -46,6 +47,9 @@ func readAt(r io.ReaderAt, off, n int64) ([]byte, error) {
 	_, err := io.ReadFull(io.NewSectionReader(r, off, n), buf)
 	return buf, shrunk(err)
 }
+
+// frozen spares a copy of bytes that will never be written again.
+func frozen(data []byte) string { return unsafe.String(unsafe.SliceData(data), len(data)) }
 
 // shrunk explains an end of file that came before the size the file had at open.
 func shrunk(err error) error {
@@ -89,6 +93,10 @@ func (h *header) place(start, size, align int64) error {
 		switch gap := t.Offset - end; {
 		case gap < 0:
 			return corrupt("tensors %q and %q overlap", last, t.Name)
+		case gap >= align && h.format == formatGGUF:
+			// GGUF gives no sizes, so this is the only sign that the writer meant another by the type's id.
+			return refuse("download it again or, if a fork of llama.cpp wrote it, use another quantisation",
+				"%d bytes before tensor %q belong to none, so the file is corrupt or its types have other sizes than ggml's", gap, t.Name)
 		case gap >= align:
 			unused += gap
 		}

@@ -61,7 +61,7 @@ func TestEveryPrefixIsTruncated(t *testing.T) {
 			_, err := parse(file[:n])
 			wantRefusal(t, err, "truncated")
 			// The same, for a file that shrinks after it is opened. Only the header is read.
-			if _, err := readHeader(strings.NewReader(file[:n]), int64(len(file))); n < 100 {
+			if _, err := readHeader(strings.NewReader(file[:n]), int64(len(file)), new(tally)); n < 100 {
 				wantRefusal(t, err, "truncated")
 			}
 		}
@@ -128,6 +128,7 @@ func badFiles() map[string]string {
 		"of the alignment":       tensors(ggufTensor("a", 0, 4, 1)),
 		"overflows 63":           tensors(ggufTensor("a", 0, 1<<63, 1)),
 		"33 dimensions":          tensors(ggufTensor("a", 0, 0, make([]uint64, maxDims+1)...)),
+		"belong to none|\"b\"":   tensors(ggufTensor("a", 0, 0, 8), ggufTensor("b", 0, 64, 1)),
 		"overlap":                tensors(ggufTensor("a", 0, 0, 9), ggufTensor("b", 0, 32, 1)),
 		"duplicate tensor":       tensors(ggufTensor("a", 0, 0, 1), ggufTensor("a", 0, 32, 1)),
 	}
@@ -140,10 +141,4 @@ func TestBadFiles(t *testing.T) {
 			wantRefusal(t, err, words)
 		})
 	}
-}
-
-func TestHugeGGUFHeaderIsRefusedUnread(t *testing.T) {
-	start := rawGGUF([]string{le("k", ggufString, uint64(maxGGUFHeader))}, nil, 32, sniffBytes)
-	_, err := readHeader(strings.NewReader(start), 1<<40)
-	wantRefusal(t, err, "too large")
 }

@@ -63,7 +63,7 @@ func (tr tree) write(t testing.TB) string {
 }
 
 func parse(file string) (*header, error) {
-	return readHeader(strings.NewReader(file), int64(len(file)))
+	return readHeader(strings.NewReader(file), int64(len(file)), new(tally))
 }
 
 // le encodes values as GGUF does: little-endian, and strings after their length.

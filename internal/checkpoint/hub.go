@@ -4,6 +4,8 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+
+	"github.com/tierstore/tierstore/internal/text"
 )
 
 // The Hugging Face cache keeps a repository in models--ORG--NAME. There,
@@ -22,7 +24,7 @@ func hubSnapshot(repo string) (string, error) {
 	snapshots := filepath.Join(repo, "snapshots")
 	ref, err := readFile(localDir(repo), "refs/main", maxNameBytes)
 	if err == nil {
-		commit := strings.TrimSpace(string(trimText(ref)))
+		commit := strings.TrimSpace(string(text.Decode(ref)))
 		if !staysInFolder(commit) || !isDir(filepath.Join(snapshots, commit)) {
 			return "", inFile(repo, refuse(remedy, "refs/main names the snapshot %q, which is missing", commit))
 		}

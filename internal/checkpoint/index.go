@@ -2,16 +2,15 @@ package checkpoint
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
 	"strings"
-	"unicode/utf16"
 
 	"github.com/tierstore/tierstore/internal/checkpoint/jsonscan"
+	"github.com/tierstore/tierstore/internal/text"
 )
 
 // index is a model.safetensors.index.json: which shard holds each tensor.
@@ -36,12 +35,12 @@ func readIndex(dir directory, name string) (*index, error) {
 }
 
 func parseIndex(data []byte) (*index, error) {
-	data = bytes.TrimPrefix(toUTF8(data), []byte(utf8BOM))
+	data = text.Decode(data)
 	if err := recognise(data[:min(len(data), sniffBytes)]); err != nil {
 		return nil, err
 	}
 	ix := new(index)
-	s := jsonscan.New(string(data))
+	s := jsonscan.New(frozen(data))
 	err := s.Object(func(key string) error {
 		switch {
 		case key != "weight_map":
@@ -58,7 +57,7 @@ func parseIndex(data []byte) (*index, error) {
 	}
 	switch {
 	case err != nil:
-		return nil, corrupt("invalid index: %v", err)
+		return nil, corrupt("invalid index: line %d: %v", s.Line(), err)
 	case ix.shardOf == nil:
 		return nil, refuse(giveWeights, `the file is JSON without a "weight_map", so neither an index nor weights`)
 	case len(ix.shardOf) == 0:
@@ -130,23 +129,4 @@ func (ix *index) checkLinks() error {
 		}
 	}
 	return nil
-}
-
-// toUTF8 decodes text that a byte-order mark declares to be UTF-16, as Windows
-// PowerShell writes it. Anything else is returned as it is.
-func toUTF8(data []byte) []byte {
-	var order binary.ByteOrder
-	switch {
-	case bytes.HasPrefix(data, []byte("\xff\xfe")):
-		order = binary.LittleEndian
-	case bytes.HasPrefix(data, []byte("\xfe\xff")):
-		order = binary.BigEndian
-	default:
-		return data
-	}
-	units := make([]uint16, len(data)/2)
-	for i := range units {
-		units[i] = order.Uint16(data[2*i:])
-	}
-	return []byte(string(utf16.Decode(units)))
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"io"
-	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
@@ -80,18 +79,18 @@ func openWith[S Source](ctx context.Context, resolve func(path string) (*layout,
 // read joins the headers of l's files. Of several errors it returns that of the
 // first file, so that the same folder always gets the same message.
 func (l *layout) read(ctx context.Context, open func(file int) (Source, error)) (*Checkpoint, error) {
-	var tensors atomic.Int64
+	var model tally
 	read := func(file int) (*header, error) {
 		source, err := open(file)
 		if err != nil {
 			return nil, err
 		}
-		h, err := readHeader(source, source.Size())
+		h, err := readHeader(source, source.Size(), &model)
+		if err == nil {
+			err = model.addData(h.tensors)
+		}
 		if err != nil {
 			return nil, inFile(l.path(file), err)
-		}
-		if tensors.Add(int64(len(h.tensors))) > maxTensors {
-			return nil, inFile(l.dir.String(), refuse(splitModel, "the model has more tensors than the limit of %d", maxTensors))
 		}
 		return h, nil
 	}

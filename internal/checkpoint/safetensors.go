@@ -12,7 +12,7 @@ import (
 )
 
 // readSafetensors reads a file that is an 8-byte length, that much JSON, and data.
-func readSafetensors(r io.ReaderAt, size int64) (*header, error) {
+func readSafetensors(r io.ReaderAt, size int64, model *tally) (*header, error) {
 	const lengthBytes = 8
 	prefix, err := readAt(r, 0, lengthBytes)
 	if err != nil {
@@ -26,13 +26,19 @@ func readSafetensors(r io.ReaderAt, size int64) (*header, error) {
 	if start > size {
 		return nil, refuse(downloadAgain, "the file is truncated: it has %d bytes, and its header alone takes %d", size, start)
 	}
+	if err := model.addHeader(start); err != nil {
+		return nil, err
+	}
 	text, err := readAt(r, lengthBytes, int64(length))
 	if err != nil {
 		return nil, err
 	}
-	h, err := parseSafetensors(string(text))
+	h, err := parseSafetensors(frozen(text))
 	if err != nil {
 		return nil, corrupt("invalid safetensors header: %v", err)
+	}
+	if err := model.addTensors(len(h.tensors)); err != nil {
+		return nil, err
 	}
 	return h, h.place(start, size, 1)
 }

@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"slices"
 	"unicode"
+
+	"github.com/tierstore/tierstore/internal/text"
 )
 
 // sniffBytes is how much of a file's start is enough to tell what it is.
@@ -103,8 +105,8 @@ func trimText(head []byte) []byte {
 }
 
 func looksLikeJSON(head []byte) bool {
-	text := toUTF8(head)
-	return isText(text) && bytes.HasPrefix(trimText(text), []byte("{"))
+	head = text.Decode(head)
+	return isText(head) && bytes.HasPrefix(trimText(head), []byte("{"))
 }
 
 func isText(head []byte) bool {

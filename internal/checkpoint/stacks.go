@@ -12,6 +12,7 @@ import (
 const (
 	maxExperts      = 1 << 12 // in one layer
 	maxExpertSlices = 1 << 20 // in one model
+	maxFusedName    = 256     // of the layer, since each expert's name repeats it
 )
 
 // stack is the tensors named PREFIX.N.*, for one prefix.
@@ -87,7 +88,10 @@ type routedMember struct {
 
 // appendGroups appends the layer's own group, unless it is empty, and then its experts.
 func (s *layerSplitter) appendGroups(groups []Group, layer Group, tensors []layerTensor) []Group {
-	experts := s.fusedExperts(tensors)
+	var experts int64
+	if len(layer.Name) <= maxFusedName {
+		experts = s.fusedExperts(tensors)
+	}
 	s.routed = s.routed[:0]
 	for _, t := range tensors {
 		switch {
@@ -126,7 +130,7 @@ func (s *layerSplitter) isFused(t layerTensor) bool {
 
 // fusedExperts returns into how many experts a layer's fused tensors are cut, or 0.
 func (s *layerSplitter) fusedExperts(layer []layerTensor) int64 {
-	var experts, cuts int64
+	var experts, cuts, bytes int64
 	stacked := false
 	for _, member := range layer {
 		if !s.isFused(member) {
@@ -137,11 +141,11 @@ func (s *layerSplitter) fusedExperts(layer []layerTensor) int64 {
 		if _, _, err := t.Slice(0, 0, 1); err != nil || t.Shape[0] != experts || experts > maxExperts {
 			return 0
 		}
-		cuts += experts
+		cuts, bytes = cuts+experts, bytes+t.Bytes
 		// Matrices laid end to end in two dimensions do not show how many they are.
 		stacked = stacked || len(t.Shape) >= 3
 	}
-	if !stacked || cuts > s.slicesLeft {
+	if !stacked || cuts > min(s.slicesLeft, bytes) {
 		return 0
 	}
 	s.slicesLeft -= cuts

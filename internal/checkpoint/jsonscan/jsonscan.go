@@ -33,6 +33,9 @@ func (s *Scanner) Peek() byte {
 	return 0
 }
 
+// Line returns the number of the line that the Scanner has reached.
+func (s *Scanner) Line() int { return 1 + strings.Count(s.text[:s.pos], "\n") }
+
 // End checks that only whitespace is left.
 func (s *Scanner) End() error {
 	if s.Peek(); s.pos < len(s.text) {
@@ -70,6 +73,9 @@ func (s *Scanner) sequence(opening, closing byte, item func() error) error {
 	for first := true; !s.take(closing); first = false {
 		if !first && !s.take(',') {
 			return s.expected(fmt.Sprintf("',' or %q", closing))
+		}
+		if s.Peek() == closing {
+			return fmt.Errorf("a comma stands before the %q at byte %d, which JSON forbids", closing, s.pos)
 		}
 		if err := item(); err != nil {
 			return err
