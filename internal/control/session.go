@@ -22,8 +22,9 @@ type Session struct {
 	work      sync.WaitGroup
 	answering sync.Mutex
 
-	mu    sync.Mutex
-	calls map[uint64]context.CancelFunc
+	mu       sync.Mutex
+	calls    map[uint64]context.CancelFunc
+	inFlight int // bytes in their bodies
 }
 
 // Context ends with the connection.
@@ -121,8 +122,9 @@ func (s *Session) dispatch(f *frame) error {
 }
 
 func (s *Session) start(id uint64, name string, m *Message) error {
+	limits, size := s.service.Limits, len(m.body)
 	s.mu.Lock()
-	repeated, full := s.calls[id] != nil, len(s.calls) >= s.service.Limits.Calls
+	repeated, full, heavy := s.calls[id] != nil, len(s.calls) >= limits.Calls, s.inFlight+size > limits.InFlight
 	s.mu.Unlock()
 	switch {
 	case repeated:
@@ -130,11 +132,15 @@ func (s *Session) start(id uint64, name string, m *Message) error {
 		return fmt.Errorf("%w: the id %d is in flight already", ErrMalformed, id)
 	case full:
 		m.discard()
-		return s.fail(id, fmt.Errorf("%w: the connection has %d calls in flight; wait for some", ErrLimit, s.service.Limits.Calls))
+		return s.fail(id, fmt.Errorf("%w: the connection has %d calls in flight; wait for some", ErrLimit, limits.Calls))
+	case heavy:
+		m.discard()
+		return s.fail(id, fmt.Errorf("%w: the connection's calls in flight would take over %d bytes; wait for some", ErrLimit, limits.InFlight))
 	}
 	ctx, cancel := context.WithCancel(s.conn.ctx)
 	s.mu.Lock()
 	s.calls[id] = cancel
+	s.inFlight += size
 	s.mu.Unlock()
 	s.work.Go(func() {
 		defer cancel()
@@ -148,14 +154,14 @@ func (s *Session) start(id uint64, name string, m *Message) error {
 			result, err = method(ctx, s, m)
 			return err
 		})
-		s.answer(id, result, err)
+		s.answer(id, size, result, err)
 	})
 	return nil
 }
 
 // answer frees the call's place only when its turn to write has come, so a
 // peer that does not read cannot pile answers up.
-func (s *Session) answer(id uint64, result any, err error) {
+func (s *Session) answer(id uint64, size int, result any, err error) {
 	f := frame{ID: id}
 	if with, ok := result.(WithFiles); ok {
 		result, f.files = with.Result, with.Files
@@ -165,6 +171,7 @@ func (s *Session) answer(id uint64, result any, err error) {
 	defer s.answering.Unlock()
 	s.mu.Lock()
 	delete(s.calls, id)
+	s.inFlight -= size
 	s.mu.Unlock()
 	if err == nil {
 		err = s.contain(func() error { return s.conn.send(f, result) })
