@@ -13,17 +13,22 @@ import (
 // maxBytes keeps sums of sizes from overflowing.
 const maxBytes = 1 << 60
 
+// maxImplied bounds the groups that wakes stand for without listing them: each
+// takes memory, and a short trace could otherwise imply billions.
+const maxImplied = 1 << 26
+
 // loader follows a trace's names, leases and pins. None of that depends on a policy.
 type loader struct {
 	*Trace
-	groupNamed map[string]int32
-	modelNamed map[string]int32
-	active     map[int64]*consumer
-	leases     map[uint64]lease
-	states     []groupState
-	firstNamed []mention // of each model
-	loaded     int64
-	held       int64
+	groupNamed  map[string]int32
+	modelNamed  map[string]int32
+	active      map[int64]*consumer
+	leases      map[uint64]lease
+	states      []groupState
+	firstNamed  []mention // of each model
+	loaded      int64
+	held        int64
+	impliedLeft int
 }
 
 type groupState struct {
@@ -52,10 +57,12 @@ type lease struct {
 }
 
 // Load reads a whole trace. A fault in it is a [*trace.Error].
-func Load(src io.Reader) (*Trace, error) {
+func Load(src io.Reader) (*Trace, error) { return load(src, maxImplied) }
+
+func load(src io.Reader, implied int) (*Trace, error) {
 	l := loader{
 		Trace: new(Trace), groupNamed: map[string]int32{}, modelNamed: map[string]int32{},
-		active: map[int64]*consumer{}, leases: map[uint64]lease{},
+		active: map[int64]*consumer{}, leases: map[uint64]lease{}, impliedLeft: implied,
 	}
 	r := trace.NewReader(src)
 	for {
@@ -204,6 +211,9 @@ func (l *loader) wake(rec *trace.Record) error {
 		return err
 	}
 	if rec.Groups == nil {
+		if l.impliedLeft -= len(l.models[m]); l.impliedLeft < 0 {
+			return fmt.Errorf(`the wakes with no "groups" stand for more than the limit of %d groups; replay a part of the trace`, maxImplied)
+		}
 		groups = l.denseFirst(m)
 	}
 	e := l.list(trace.Wake, m, slices.DeleteFunc(groups, func(g int32) bool { return l.states[g].holds > 0 }))

@@ -62,14 +62,17 @@ func (r *Reader) readLine() (text []byte, ended bool, err error) {
 	r.buf = r.buf[:0]
 	for err = bufio.ErrBufferFull; errors.Is(err, bufio.ErrBufferFull); {
 		text, err = r.src.ReadSlice('\n')
+		if len(r.buf)+len(text) > MaxLine {
+			return nil, false, &Error{r.line, fmt.Errorf("it is longer than the limit of %d MiB; put each record on a line of its own", MaxLine>>20)}
+		}
+		if need := len(r.buf) + len(text); need > cap(r.buf) { // append would grow a long line by quarters
+			r.buf = append(make([]byte, 0, min(2*need, MaxLine)), r.buf...)
+		}
 		r.buf = append(r.buf, text...)
 		if r.line == 1 {
 			if err := foreign(r.buf); err != nil {
 				return nil, false, &Error{r.line, err}
 			}
-		}
-		if len(r.buf) > MaxLine {
-			return nil, false, &Error{r.line, fmt.Errorf("it is longer than the limit of %d MiB; put each record on a line of its own", MaxLine>>20)}
 		}
 	}
 	if err != nil && (!errors.Is(err, io.EOF) || len(r.buf) == 0) {

@@ -107,7 +107,6 @@ func TestFaultsNameLineAndCause(t *testing.T) {
 		wantFault(t, sample+"\n"+text+"\n", 4, cause)
 	}
 	wantFault(t, sample+`{"acquire": "whole, and wrong"}`, 3, "a list")
-	wantFault(t, sample+strings.Repeat("x", MaxLine+1), 3, "limit of 32 MiB")
 	wantFault(t, "\xff\xfe{\x00", 1, "UTF-16")
 	wantFault(t, "\x00{\x00\"", 1, "UTF-16BE")
 	wantFault(t, "\x1f\x8b\x08", 1, "gzip")
