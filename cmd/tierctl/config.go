@@ -7,13 +7,14 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/BurntSushi/toml"
 	"github.com/spf13/pflag"
-)
 
-const maxConfigBytes = 1 << 20
+	"github.com/tierstore/tierstore/internal/text"
+)
 
 // modelConfig is a model to load at the start.
 type modelConfig struct {
@@ -33,13 +34,16 @@ func settingsOf(flags *pflag.FlagSet) settings {
 	return s
 }
 
-func (s settings) fill(name, text string) error {
+func (s settings) fill(name, value string) error {
 	f := s[name]
 	if f.Changed {
 		return nil
 	}
 	f.Changed = true
-	err := f.Value.Set(text)
+	if f.Value.Type() != "string" { // a path may end in anything; the rest may carry the CR of an env file
+		value = strings.TrimSpace(value)
+	}
+	err := f.Value.Set(value)
 	if err != nil && f.Value.Type() == "bool" {
 		return errors.New("use true or false")
 	}
@@ -50,9 +54,9 @@ func (s settings) fill(name, text string) error {
 func (s settings) applyEnvironment() error {
 	for _, name := range sortedKeys(s) {
 		variable := "TIERSTORE_" + strings.ToUpper(strings.ReplaceAll(name, "-", "_"))
-		if text := os.Getenv(variable); text != "" {
-			if err := s.fill(name, text); err != nil {
-				return fmt.Errorf("%s=%s: %w", variable, text, err)
+		if value := os.Getenv(variable); strings.TrimSpace(value) != "" {
+			if err := s.fill(name, value); err != nil {
+				return fmt.Errorf("%s=%s: %w", variable, value, err)
 			}
 		}
 	}
@@ -73,16 +77,26 @@ func (s settings) applyFile(path string) (models []map[string]any, err error) {
 		if key == "models" {
 			continue
 		}
-		switch value := file[key].(type) {
-		case string, bool, int64, float64:
-			if err := s.fill(key, fmt.Sprint(value)); err != nil {
-				return nil, fmt.Errorf("%s = %#v: %w", key, value, err)
-			}
-		default:
+		value, ok := spell(file[key])
+		if !ok {
 			return nil, fmt.Errorf("%s takes one value, as --%s does", key, key)
+		}
+		if err := s.fill(key, value); err != nil {
+			return nil, fmt.Errorf("%s = %#v: %w", key, file[key], err)
 		}
 	}
 	return modelTables(file["models"])
+}
+
+// spell writes a single value of TOML as a flag would take it.
+func spell(value any) (string, bool) {
+	switch value := value.(type) {
+	case float64:
+		return strconv.FormatFloat(value, 'f', -1, 64), true
+	case string, bool, int64:
+		return fmt.Sprint(value), true
+	}
+	return "", false
 }
 
 func readTOML(path string) (table map[string]any, err error) {
@@ -97,6 +111,10 @@ func readTOML(path string) (table map[string]any, err error) {
 	}
 	if len(data) > maxConfigBytes {
 		return nil, errors.New("it is over 1 MiB; name a file of settings in TOML")
+	}
+	data = text.Decode(data)
+	if err := checkShape(string(data)); err != nil {
+		return nil, err
 	}
 	if err := toml.Unmarshal(data, &table); err != nil {
 		return nil, fmt.Errorf(`%w; the file must be TOML in UTF-8, with text in quotes, as in vram = "20GiB"`, err)

@@ -1,12 +1,14 @@
 package main
 
 import (
+	"encoding/binary"
 	"os"
 	"path/filepath"
 	"reflect"
 	"strings"
 	"testing"
 	"time"
+	"unicode/utf16"
 
 	"github.com/spf13/cobra"
 )
@@ -23,9 +25,11 @@ func parseServe(args ...string) (*serveFlags, error) {
 	return &flags, flags.complete(&cmd, cmd.Flags().Args())
 }
 
-func writeConfig(t *testing.T, text string) (path string) {
+func writeConfig(t testing.TB, text string) (path string) {
 	path = filepath.Join(t.TempDir(), "tierstore.toml")
-	mustServe(t, os.WriteFile(path, []byte(text), 0o644))
+	if err := os.WriteFile(path, []byte(text), 0o644); err != nil {
+		t.Fatal(err)
+	}
 	return path
 }
 
@@ -62,11 +66,26 @@ func TestTheExampleConfigReadsAsWindowsSavesItToo(t *testing.T) {
 	example, err := os.ReadFile("../../deploy/tierstore.toml")
 	mustServe(t, err)
 	want := []modelConfig{{path: "/models/llama", name: "chat", priority: 1, warm: true}, {path: "/models/embedder.gguf", pin: true}}
-	for _, text := range []string{string(example), "\ufeff" + strings.ReplaceAll(string(example), "\n", "\r\n")} {
+	crlf := "\ufeff" + strings.ReplaceAll(string(example), "\n", "\r\n")
+	wide, err := binary.Append(nil, binary.LittleEndian, utf16.Encode([]rune(crlf)))
+	mustServe(t, err)
+	for _, text := range []string{string(example), crlf, string(wide)} {
 		f, err := parseServe("--config", writeConfig(t, text))
 		if err != nil || !reflect.DeepEqual(f.models, want) || f.vram.Percent != 80 || f.logEvery != time.Minute || !f.jsonLog {
 			t.Errorf("got %+v, %v", f, err)
 		}
+	}
+}
+
+func TestSettingsReadAsEnvFilesAndScriptsWriteThem(t *testing.T) {
+	for name, value := range map[string]string{"DEVICE": "sim\r", "WARM": "true ", "DRAIN_TIMEOUT": " 2s\r", "RAM": "1 GiB\r", "PIN": "\r"} {
+		t.Setenv("TIERSTORE_"+name, value)
+	}
+	f, err := parseServe("--config", writeConfig(t, "vram = 2e10\ncache-size = 4294967296.0"))
+	mustServe(t, err)
+	got := []any{f.device, f.each, f.drainTimeout, f.ram.Bytes, f.vram.Bytes, f.cache.limit.Bytes}
+	if want := []any{"sim", modelConfig{warm: true}, 2 * time.Second, int64(1 << 30), int64(2e10), int64(1 << 32)}; !reflect.DeepEqual(got, want) {
+		t.Errorf("got %v, want %v", got, want)
 	}
 }
 
