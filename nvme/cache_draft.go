@@ -49,9 +49,9 @@ func (c *Cache) Create(ctx context.Context, kind, key string, meta []byte, bound
 		return nil, err
 	}
 	// Taking the blocks now makes a full disk fail before the work rather than after it.
-	_, err = uninterrupted(func() (struct{}, error) { return struct{}{}, unix.Fallocate(int(d.file.Fd()), 0, 0, h.fileSize()) })
-	if err != nil && !errors.Is(err, unix.EOPNOTSUPP) {
-		return nil, errors.Join(writeError(&os.PathError{Op: "allocate", Path: d.file.Name(), Err: err}), d.Close())
+	err = onPath("allocate", d.file.Name(), func() error { return unix.Fallocate(int(d.file.Fd()), 0, 0, h.fileSize()) })
+	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+		return nil, errors.Join(writeError(err), d.Close())
 	}
 	d.sums = make([]uint64, chunks(bound))
 	return d, nil
@@ -70,21 +70,25 @@ func (d *Draft) start(l *ledger) error {
 	}
 	var id [16]byte
 	rand.Read(id[:])
-	file, err := os.OpenFile(l.path(draftsName, fmt.Sprintf("%x.draft", id)), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o666)
+	file, err := create(l.path(draftsName, fmt.Sprintf("%x.draft", id)), os.O_EXCL)
 	if err == nil {
-		if err = errors.Join(unix.Flock(int(file.Fd()), unix.LOCK_SH), file.Truncate(d.header.fileSize())); err == nil {
+		if err = errors.Join(flock(file, unix.LOCK_SH), d.setLength(file)); err == nil {
 			d.file = file
 			d.reserved, _ = statFile(file.Name())
 			return nil
 		}
-		err = errors.Join(err, os.Remove(file.Name()), file.Close())
+		err = errors.Join(err, remove(file.Name()), file.Close())
 	}
 	l.used -= cost
 	return writeError(err)
 }
 
+func (d *Draft) setLength(file *os.File) error {
+	return onPath("truncate", file.Name(), func() error { return file.Truncate(d.header.fileSize()) })
+}
+
 func refuseNewer(path string) error {
-	file, err := entryKernel{}.open(path, 0)
+	file, err := kernelOfEntry(path).open(path, 0)
 	if err != nil {
 		return nil
 	}
@@ -109,7 +113,7 @@ func (d *Draft) WriteAt(p []byte, off int64) (int, error) {
 	case n == 0:
 		return 0, nil
 	}
-	n, err := d.file.WriteAt(p, d.header.payload()+off)
+	n, err := writeAt(d.file, p, d.header.payload()+off)
 	wrote := extent{off, off + int64(n)}
 	first := off / chunkSize
 	sums := make([]uint64, chunks(off+int64(len(p)))-first)
@@ -174,10 +178,7 @@ func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
 		if err := errors.Join(context.Cause(ctx), refuseNewer(d.target())); err != nil {
 			return err
 		}
-		if err := d.install(l); err != nil {
-			return writeError(err)
-		}
-		file, err := l.openHeld(ctx, d.target())
+		file, err := d.install(ctx, l)
 		if err == nil {
 			e = &Entry{cache: d.cache, file: file, header: d.header, sums: table}
 			e.noteUse(unix.Timespec{Sec: d.header.Stamp})
@@ -186,7 +187,7 @@ func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
 	})
 	// Should the new name not reach the disk, the entry is only made again.
 	if dir, err := os.Open(d.cache.Dir()); err == nil {
-		_ = dir.Sync()
+		_ = onPath("sync", dir.Name(), dir.Sync)
 		dir.Close()
 	}
 	return e, err
@@ -198,7 +199,7 @@ func (d *Draft) seal(size int64) (table []byte, err error) {
 	for i, sum := range d.sums[:chunks(size)] {
 		off := int64(i) * chunkSize
 		if chunk := buf[:min(chunkSize, size-off)]; sum == 0 || len(chunk) < chunkSize {
-			if _, err := d.file.ReadAt(chunk, h.payload()+off); err != nil {
+			if err := readAt(d.file, chunk, h.payload()+off); err != nil {
 				return nil, err
 			}
 			sum = xxh3.Hash(chunk)
@@ -207,23 +208,31 @@ func (d *Draft) seal(size int64) (table []byte, err error) {
 	}
 	// The stamp lies in the past, so that on the coarsest clock a write still changes the mtime.
 	h.Size, h.Stamp, h.TableSum = size, time.Now().Unix()&^1-2, xxh3.Hash(table)
-	_, tableErr := d.file.WriteAt(table, h.table())
-	_, headerErr := d.file.WriteAt(h.encode(), 0)
-	return table, errors.Join(tableErr, headerErr, d.file.Sync())
+	_, tableErr := writeAt(d.file, table, h.table())
+	_, headerErr := writeAt(d.file, h.encode(), 0)
+	return table, errors.Join(tableErr, headerErr, onPath("sync", d.file.Name(), d.file.Sync))
 }
 
-// install gives back what was reserved and not needed, and renames the draft into place.
-func (d *Draft) install(l *ledger) error {
-	if err := d.file.Truncate(d.header.fileSize()); err != nil {
-		return err
+// install gives back what was reserved and not needed, and renames the draft into
+// place. That comes last, so that a failure leaves the former entry as it was.
+func (d *Draft) install(ctx context.Context, l *ledger) (*File, error) {
+	if err := d.setLength(d.file); err != nil {
+		return nil, writeError(err)
 	}
 	l.used -= d.reserved.cost - costOf(d.header.fileSize())
+	file, err := l.openHeld(ctx, d.file.Name())
+	if errors.Is(err, ErrNoEntry) {
+		return nil, writeError(&os.PathError{Op: "open", Path: d.file.Name(), Err: unix.ENOENT})
+	} else if err != nil {
+		return nil, err
+	}
 	former, _ := statFile(d.target())
-	if err := os.Rename(d.file.Name(), d.target()); err != nil {
-		return err
+	if err := onPath("rename", d.file.Name(), func() error { return os.Rename(d.file.Name(), d.target()) }); err != nil {
+		return nil, errors.Join(writeError(err), file.Close())
 	}
 	l.used -= former.cost
-	return nil
+	file.name = d.target()
+	return file, nil
 }
 
 // Close discards the draft, unless it was committed.

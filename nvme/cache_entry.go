@@ -65,7 +65,7 @@ func (c *Cache) openEntry(ctx context.Context, path string) (*Entry, error) {
 
 func (c *Cache) openHeld(ctx context.Context, path string) (*File, error) {
 	for ctx.Err() == nil {
-		file, err := open(entryKernel{}, path, c.opts.Mode, c.counters)
+		file, err := open(kernelOfEntry(path), path, c.opts.Mode, c.counters)
 		if absent(err) {
 			return nil, fmt.Errorf("%w in %s", ErrNoEntry, c.opts.Dir)
 		} else if err != nil {
@@ -86,7 +86,7 @@ func (c *Cache) openHeld(ctx context.Context, path string) (*File, error) {
 // A write moves the mtime off the stamp. Restoring the mtime moves the ctime
 // past the atime, which noteUse leaves equal.
 func (e *Entry) checkIfTouched(ctx context.Context) error {
-	st, err := uninterrupted(func() (unix.Stat_t, error) { return linux{}.fstat(e.file.fd) })
+	st, err := uninterrupted(func() (unix.Stat_t, error) { return linux{e.Name()}.fstat(e.file.fd) })
 	if err != nil {
 		return e.file.readError(err)
 	}
@@ -149,6 +149,8 @@ func (e *Entry) Close() error {
 
 // entryKernel suits a File to an entry, whose times record its use and whose checksums vouch for its bytes.
 type entryKernel struct{ linux }
+
+func kernelOfEntry(path string) entryKernel { return entryKernel{linux{path}} }
 
 // open keeps reads from counting as uses. Only the file's owner may ask for that.
 func (k entryKernel) open(path string, flag int) (*os.File, error) {

@@ -24,11 +24,12 @@ func (c *Cache) disk() (total, free int64, err error) {
 	}
 	var fs unix.Statfs_t
 	dir := c.opts.Dir
-	for err = unix.Statfs(dir, &fs); absent(err) && dir != "/"; err = unix.Statfs(dir, &fs) {
+	statfs := func() error { return unix.Statfs(dir, &fs) }
+	for err = onPath("statfs", dir, statfs); absent(err) && dir != "/"; err = onPath("statfs", dir, statfs) {
 		dir = filepath.Dir(dir)
 	}
 	if err != nil {
-		return 0, 0, writeError(&os.PathError{Op: "statfs", Path: dir, Err: err})
+		return 0, 0, writeError(err)
 	}
 	bytes := func(blocks uint64) int64 { return int64(math.Min(float64(blocks)*float64(fs.Frsize), maxPayload)) }
 	return bytes(fs.Blocks), bytes(fs.Bavail), nil
@@ -42,6 +43,9 @@ func (c *Cache) limit(used int64) (int64, error) {
 
 // limitOn fits the wanted limit, or the default, to a disk where other files leave so much room.
 func limitOn(wanted, total, room int64) int64 {
+	if total == 0 { // ramfs, a tmpfs without a size and some FUSE filesystems do not tell
+		return wanted
+	}
 	if wanted == 0 {
 		return min(total/2, room/5*4)
 	}
@@ -66,6 +70,8 @@ func (l *ledger) reserve(cost int64) error {
 		case l.shrinkTo(limit - cost):
 			l.used += cost
 			return l.save()
+		case !stale && l.stuck != nil:
+			return l.stuck
 		case !stale:
 			return l.fullError(cost, limit)
 		}

@@ -19,8 +19,9 @@ import (
 // leaves the count too high, never too low, and the next scan corrects it.
 type ledger struct {
 	*Cache
-	file *os.File
-	used int64 // negative until it is known
+	file  *os.File
+	used  int64 // negative until it is known
+	stuck error // why a file could not be removed
 }
 
 // ledgerCost is what the ledger's own file takes.
@@ -42,7 +43,7 @@ func (c *Cache) withLedger(ctx context.Context, do func(*ledger) error) error {
 
 	l := &ledger{Cache: c, file: file, used: -1}
 	var record [16]byte
-	if _, err := file.ReadAt(record[:], 0); err == nil && xxh3.Hash(record[:8]) == le.Uint64(record[8:]) {
+	if readAt(file, record[:], 0) == nil && xxh3.Hash(record[:8]) == le.Uint64(record[8:]) {
 		l.used = int64(le.Uint64(record[:]))
 	}
 	err = do(l)
@@ -52,7 +53,7 @@ func (c *Cache) withLedger(ctx context.Context, do func(*ledger) error) error {
 
 func (l *ledger) save() error {
 	record := le.AppendUint64(nil, uint64(l.used))
-	_, err := l.file.WriteAt(le.AppendUint64(record, xxh3.Hash(record)), 0)
+	_, err := writeAt(l.file, le.AppendUint64(record, xxh3.Hash(record)), 0)
 	return writeError(err)
 }
 
@@ -73,8 +74,9 @@ func (l *ledger) unlink(f cacheFile) error {
 	if !ok || now.inode != f.inode {
 		return nil
 	}
-	if err := os.Remove(f.path); err != nil {
-		return writeError(err)
+	if err := remove(f.path); err != nil {
+		l.stuck = writeError(err)
+		return l.stuck
 	}
 	l.used -= min(f.cost, now.cost)
 	return nil
@@ -100,7 +102,7 @@ func totalCost(files []cacheFile) (total int64) {
 // statFile finds regular files only: anything else is foreign, whatever its name.
 func statFile(path string) (cacheFile, bool) {
 	var st unix.Stat_t
-	if unix.Lstat(path, &st) != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
+	if onPath("lstat", path, func() error { return unix.Lstat(path, &st) }) != nil || st.Mode&unix.S_IFMT != unix.S_IFREG {
 		return cacheFile{}, false
 	}
 	return cacheFile{path, st.Ino, costOf(st.Size), st.Atim.Nano()}, true
@@ -117,7 +119,11 @@ func (c *Cache) scan() (entries, drafts []cacheFile, err error) {
 
 // listFiles returns the least recently used first.
 func (c *Cache) listFiles(folder string, ours *regexp.Regexp) ([]cacheFile, error) {
-	listing, err := os.ReadDir(c.path(folder))
+	var listing []os.DirEntry
+	err := onPath("list", c.path(folder), func() (err error) {
+		listing, err = os.ReadDir(c.path(folder))
+		return err
+	})
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return nil, err
 	}

@@ -27,23 +27,24 @@ func (c *Cache) lockByte(ctx context.Context, at int64) (*os.File, error) {
 	if c.homeless != nil {
 		return nil, writeError(c.homeless)
 	}
-	if err := os.MkdirAll(c.path(draftsName), 0o777); err != nil {
+	if err := onPath("mkdir", c.Dir(), func() error { return os.MkdirAll(c.path(draftsName), 0o777) }); err != nil {
 		return nil, writeError(err)
 	}
 	// The ledger and the drafts may be writable in a folder that is not.
-	if err := unix.Faccessat(unix.AT_FDCWD, c.Dir(), unix.W_OK, unix.AT_EACCESS); err != nil {
-		return nil, writeError(&os.PathError{Op: "write", Path: c.Dir(), Err: err})
+	if err := onPath("access", c.Dir(), func() error { return unix.Faccessat(unix.AT_FDCWD, c.Dir(), unix.W_OK, unix.AT_EACCESS) }); err != nil {
+		return nil, writeError(err)
 	}
-	file, err := os.OpenFile(c.path(ledgerName), os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o666)
+	file, err := create(c.path(ledgerName), unix.O_NOFOLLOW)
 	if err != nil {
 		return nil, writeError(err)
 	}
 	fd, lock := file.Fd(), unix.Flock_t{Type: unix.F_WRLCK, Start: at, Len: 1}
-	err = await(ctx, file.Close,
-		func() error { return unix.FcntlFlock(fd, unix.F_OFD_SETLK, &lock) },
-		func() error { return unix.FcntlFlock(fd, unix.F_OFD_SETLKW, &lock) })
+	take := func(how int) error {
+		return onPath("lock", file.Name(), func() error { return unix.FcntlFlock(fd, how, &lock) })
+	}
+	err = await(ctx, file.Close, func() error { return take(unix.F_OFD_SETLK) }, func() error { return take(unix.F_OFD_SETLKW) })
 	if err != nil && ctx.Err() == nil {
-		err = writeError(&os.PathError{Op: "lock", Path: file.Name(), Err: err})
+		err = writeError(err)
 	}
 	return file, err
 }
@@ -57,8 +58,8 @@ func unlockBytes(file *os.File) {
 // hold keeps f from eviction until it is let go. If hold fails, it closes f.
 func hold(ctx context.Context, f *File) error {
 	return await(ctx, f.Close,
-		func() error { return unix.Flock(f.fd, unix.LOCK_SH|unix.LOCK_NB) },
-		func() error { return unix.Flock(f.fd, unix.LOCK_SH) })
+		func() error { return flock(f.file, unix.LOCK_SH|unix.LOCK_NB) },
+		func() error { return flock(f.file, unix.LOCK_SH) })
 }
 
 // letGo is to a flock what unlockBytes is to a byte's lock.
@@ -72,7 +73,7 @@ func await(ctx context.Context, closeFile, try, wait func() error) error {
 	}
 	taken := make(chan error)
 	go func() {
-		_, err := uninterrupted(func() (struct{}, error) { return struct{}{}, wait() })
+		err := wait()
 		select {
 		case taken <- err:
 		case <-ctx.Done():
@@ -93,17 +94,16 @@ func await(ctx context.Context, closeFile, try, wait func() error) error {
 // ifIdle runs do while nobody else has the file at path open. It reports whether it did, and do agreed.
 func ifIdle(path string, do func(*os.File) bool) bool {
 	// NFS grants an exclusive lock only on a file that is open for writing.
-	file, err := entryKernel{}.open(path, unix.O_NOFOLLOW|os.O_RDWR)
+	file, err := kernelOfEntry(path).open(path, unix.O_NOFOLLOW|os.O_RDWR)
 	if err != nil {
-		if file, err = (entryKernel{}).open(path, unix.O_NOFOLLOW); err != nil {
+		if file, err = kernelOfEntry(path).open(path, unix.O_NOFOLLOW); err != nil {
 			return false
 		}
 	}
 	defer file.Close()
-	fd := int(file.Fd())
-	if unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) != nil {
+	if flock(file, unix.LOCK_EX|unix.LOCK_NB) != nil {
 		return false
 	}
-	defer letGo(fd)
+	defer letGo(int(file.Fd()))
 	return do(file)
 }

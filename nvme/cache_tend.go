@@ -56,7 +56,7 @@ func (c *Cache) List(ctx context.Context) (*Listing, error) {
 }
 
 func (c *Cache) describe(info *EntryInfo) error {
-	file, err := open(entryKernel{}, info.Path, Buffered, c.counters)
+	file, err := open(kernelOfEntry(info.Path), info.Path, Buffered, c.counters)
 	if err != nil {
 		return err
 	}

@@ -51,7 +51,7 @@ type File struct {
 
 // Open opens the regular file at path, following links. Reads are counted in c.
 func Open(path string, mode Mode, c *stats.Counters) (*File, error) {
-	return open(linux{}, path, mode, c)
+	return open(linux{path}, path, mode, c)
 }
 
 func open(sys kernel, path string, mode Mode, c *stats.Counters) (*File, error) {
@@ -94,7 +94,7 @@ func (f *File) prepare() {
 	if m, err := f.sys.mmap(f.file, 0, f.Size()); err == nil {
 		f.mapping = m
 	}
-	magic, err := f.sys.filesystem(f.fd)
+	magic, err := uninterrupted(func() (uint32, error) { return f.sys.filesystem(f.fd) })
 	f.mayFault = f.mode == Auto && f.mapping != nil && err == nil && !overNetwork(magic)
 	f.probe = f.chooseProbe(magic)
 }
@@ -155,7 +155,7 @@ func (f *File) readError(err error) error {
 // Evict drops the file at path from the page cache, for cold benchmarks. The
 // kernel keeps pages that are mapped, so close any File on it first.
 func Evict(path string) error {
-	file, _, err := openRegular(linux{}, path, 0)
+	file, _, err := openRegular(linux{path}, path, 0)
 	if err != nil {
 		return err
 	}

@@ -7,6 +7,8 @@ import (
 
 	"github.com/edsrzf/mmap-go"
 	"golang.org/x/sys/unix"
+
+	"github.com/tierstore/tierstore/internal/diskfault"
 )
 
 var pageSize = int64(os.Getpagesize())
@@ -28,11 +30,18 @@ type kernel interface {
 	preadv(fd int, first, second []byte, off int64) (int, error)
 }
 
-type linux struct{}
+// linux makes the calls for the file at path.
+type linux struct{ path string }
 
-func (linux) open(path string, flag int) (*os.File, error) {
+func (k linux) open(path string, flag int) (*os.File, error) {
+	if err := diskfault.Check("open", k.path); err != nil {
+		return nil, &os.PathError{Op: "open", Path: path, Err: err}
+	}
 	// Without O_NONBLOCK, opening a FIFO waits for a writer.
 	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOCTTY|flag, 0)
+	if errors.Is(err, unix.EWOULDBLOCK) { // a file server has a lease on it, and has been asked to give that up
+		file, err = os.OpenFile(path, os.O_RDONLY|unix.O_NOCTTY|flag, 0)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -42,22 +51,34 @@ func (linux) open(path string, flag int) (*os.File, error) {
 	return file, nil
 }
 
-func (linux) fstat(fd int) (st unix.Stat_t, err error) {
+func (k linux) fstat(fd int) (st unix.Stat_t, err error) {
+	if err := diskfault.Check("fstat", k.path); err != nil {
+		return st, err
+	}
 	err = unix.Fstat(fd, &st)
 	return st, err
 }
 
-func (linux) filesystem(fd int) (uint32, error) {
+func (k linux) filesystem(fd int) (uint32, error) {
+	if err := diskfault.Check("fstatfs", k.path); err != nil {
+		return 0, err
+	}
 	var fs unix.Statfs_t
 	err := unix.Fstatfs(fd, &fs)
 	return uint32(fs.Type), err
 }
 
-func (linux) mmap(file *os.File, off, n int64) (mmap.MMap, error) {
+func (k linux) mmap(file *os.File, off, n int64) (mmap.MMap, error) {
+	if err := diskfault.Check("mmap", k.path); err != nil {
+		return nil, err
+	}
 	return mmap.MapRegion(file, int(n), mmap.RDONLY, 0, off)
 }
 
-func (linux) populate(mem []byte) error {
+func (k linux) populate(mem []byte) error {
+	if err := diskfault.Check("populate", k.path); err != nil {
+		return err
+	}
 	return unix.Madvise(mem, unix.MADV_POPULATE_READ)
 }
 
@@ -65,13 +86,19 @@ func (linux) fadvise(fd int, off, n int64, advice int) error {
 	return unix.Fadvise(fd, off, n, advice)
 }
 
-func (linux) cachestat(fd int, off, n int64) (int64, error) {
+func (k linux) cachestat(fd int, off, n int64) (int64, error) {
+	if err := diskfault.Check("cachestat", k.path); err != nil {
+		return 0, err
+	}
 	var st unix.Cachestat_t
 	err := unix.Cachestat(uint(fd), &unix.CachestatRange{Off: uint64(off), Len: uint64(n)}, &st, 0)
 	return int64(st.Cache), err
 }
 
-func (linux) mincore(mem []byte) (int64, error) {
+func (k linux) mincore(mem []byte) (int64, error) {
+	if err := diskfault.Check("mincore", k.path); err != nil {
+		return 0, err
+	}
 	var (
 		resident [1024]byte
 		pages    int64
@@ -91,7 +118,10 @@ func (linux) mincore(mem []byte) (int64, error) {
 	return pages, nil
 }
 
-func (linux) pread(fd int, dst []byte, off int64) (int, error) {
+func (k linux) pread(fd int, dst []byte, off int64) (int, error) {
+	if err := diskfault.Check("pread", k.path); err != nil {
+		return 0, err
+	}
 	return unix.Pread(fd, dst, off)
 }
 
@@ -102,7 +132,10 @@ func (linux) preadNoWait(fd int, off int64) error {
 	return err
 }
 
-func (linux) preadv(fd int, first, second []byte, off int64) (int, error) {
+func (k linux) preadv(fd int, first, second []byte, off int64) (int, error) {
+	if err := diskfault.Check("direct", k.path); err != nil {
+		return 0, err
+	}
 	iov := [][]byte{first, second}
 	// The address of an empty segment is not aligned, so leave it out.
 	if len(first) == 0 {
