@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"strings"
 
@@ -63,6 +64,21 @@ func (f *File) needsCheck(ctx context.Context) bool {
 	}
 	_, checked := f.model.recall(ctx, checkedKind, f.checkedKey())
 	return !checked
+}
+
+// checkOnce keeps the outcome of checkCached, unless that failed to read: the next call may fare better.
+func (f *File) checkOnce() error {
+	if f.settled.Load() {
+		return f.verdict
+	}
+	f.checking.Lock()
+	defer f.checking.Unlock()
+	if !f.settled.Load() {
+		if f.verdict = f.checkCached(); f.verdict == nil || errors.Is(f.verdict, ErrOrigin) {
+			f.settled.Store(true)
+		}
+	}
+	return f.verdict
 }
 
 // checkCached checks the file if all of it is on this machine.

@@ -10,6 +10,7 @@ import (
 	"math"
 	"os"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
@@ -26,10 +27,13 @@ type File struct {
 	pieces int        // how many it has
 	kept   *nvme.File // the copy that the origin's own client keeps, which then serves all reads
 
-	ctx       context.Context
-	cancel    context.CancelCauseFunc
-	work      sync.WaitGroup // flights
-	checkOnce func() error
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	work   sync.WaitGroup // flights
+
+	checking sync.Mutex
+	settled  atomic.Bool // checkOnce has come to a verdict
+	verdict  error
 
 	mu      sync.Mutex
 	flights map[int]*flight
@@ -49,7 +53,6 @@ func (m *Model) newFile(o origin.Object) *File {
 		f.pieces = pieceAt(o.Size-1) + 1
 	}
 	f.ctx, f.cancel = context.WithCancelCause(m.ctx)
-	f.checkOnce = sync.OnceValue(f.checkCached)
 	if keeper, ok := m.origin.(origin.Keeper); ok {
 		kept, err := nvme.Open(keeper.Kept(o), m.opts.Cache.Mode, m.opts.Counters)
 		if err == nil && kept.Size() == o.Size {

@@ -17,18 +17,23 @@ const parallelChecks = 4
 // Pull brings all of the model into the cache folder, behind any reads, and
 // checks the published hashes. Several goroutines tell progress of further
 // bytes, those that were there already included, up to the files' total size.
+//
+// After a failure it lets the pieces on their way arrive, so that a second call inherits no error of the first.
 func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
 	if err := m.checkRoom(ctx); err != nil {
 		return err
 	}
-	all, ctx := errgroup.WithContext(ctx)
+	caller := ctx
+	all, ctx := errgroup.WithContext(caller)
 	checks, fetches := make(chan struct{}, parallelChecks), make(chan struct{}, maxRequests+maxRequests/4)
 	for _, f := range m.Files {
 		missing := f.survey(ctx, progress)
 		if f.needsCheck(ctx) && take(ctx, checks) {
 			all.Go(func() error { // the hash follows the pieces as they arrive
 				defer func() { <-checks }()
-				return f.check(ctx, f.usePulled)
+				return f.check(ctx, func(_ context.Context, piece int, use func(*nvme.Entry) error) error {
+					return f.usePulled(caller, piece, use)
+				})
 			})
 		}
 		for _, piece := range missing {
@@ -38,7 +43,7 @@ func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
 			flight := f.fetch(piece, false) // here, so that flights start in the file's order
 			all.Go(func() error {
 				defer func() { <-fetches }()
-				err := flight.wait(ctx)
+				err := flight.wait(caller)
 				if err == nil {
 					progress(f.pieceLen(piece))
 				}

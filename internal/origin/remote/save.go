@@ -51,7 +51,7 @@ func (m *Model) save(ctx context.Context, root *os.Root, name string, o origin.O
 	f := m.newFile(o)
 	stop := context.AfterFunc(ctx, func() { f.cancel(context.Cause(ctx)) })
 	defer stop()
-	if err = errors.Join(f.copyTo(ctx, out), out.Close(), f.Close()); err == nil {
+	if err = errors.Join(f.copyTo(ctx, out), out.Sync(), out.Close(), f.Close()); err == nil {
 		err = root.Rename(partial, name)
 	}
 	if err != nil {
