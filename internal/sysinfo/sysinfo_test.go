@@ -55,6 +55,12 @@ func TestMemory(t *testing.T) {
 			cg + "pod/memory.max":     "9000\n",
 			cg + "pod/memory.current": "8000\n",
 		}, Mem{5000, 1000, "/" + cg + "pod/memory.max"}},
+		"a tighter parent, full of cache": {files{
+			cg + "pod/app/memory.max": "20000\n",
+			cg + "pod/memory.max":     "9000\n",
+			cg + "pod/memory.current": "8900\n",
+			cg + "pod/memory.stat":    "active_file 3000\ninactive_file 5000\n",
+		}, Mem{9000, 8100, "/" + cg + "pod/memory.max"}},
 		"the machine has less room": {files{cg + "pod/memory.max": "900000\n"}, Mem{900000, 800 << 10, "/proc/meminfo"}},
 		"own namespace": {
 			files{"proc/self/cgroup": "0::/\n", cg + "memory.max": "7000\n"},
