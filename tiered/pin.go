@@ -96,6 +96,7 @@ func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease)
 
 func (s *Store) pin(g *group) {
 	g.pinned = true
+	s.pinChanges++
 	for _, b := range g.blocks {
 		if b.pins++; b.pins == 1 {
 			s.pinned[b] = struct{}{}
@@ -110,6 +111,7 @@ func (s *Store) unpin(g *group) {
 		return
 	}
 	g.pinned = false
+	s.pinChanges++
 	for _, b := range g.blocks {
 		if b.pins--; b.pins == 0 {
 			delete(s.pinned, b)

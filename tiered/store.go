@@ -61,6 +61,7 @@ type Store struct {
 	waiters       []*waiter          // oldest first
 	loads         map[*load]struct{} // not yet queued in full
 	pinned        map[*block]struct{}
+	pinChanges    uint64
 	nextKey       ramcache.Key
 	ramHeld       int64 // by blocks' references
 	ramDivision   ramDivision

@@ -22,13 +22,20 @@ type waiter struct {
 	outcome   chan error
 	arrived   uint64 // the latest grant at that time
 	overdue   bool   // it has waited long enough to suspect that a client has hung
+	fitted    space  // the last that it was found to fit
+}
+
+// space is all that decides whether a lease can ever fit.
+type space struct {
+	room       int64
+	pinChanges uint64
 }
 
 func (w *waiter) holdsLeases() bool { return len(w.lease.consumer.leases) > 0 }
 
 // waitForRoom is called with s.mu held, which it gives up while it waits.
 func (s *Store) waitForRoom(ctx context.Context, l *Lease) (err error) {
-	w := &waiter{lease: l, outcome: make(chan error, 1), arrived: s.grants}
+	w := &waiter{lease: l, outcome: make(chan error, 1), arrived: s.grants, fitted: space{room: -1}}
 	s.waiters = append(s.waiters, w)
 	l.consumer.waiting++
 	if s.serve(); len(w.outcome) > 0 {
@@ -78,11 +85,12 @@ func (s *Store) serve() {
 
 // refuseOne fails a waiter that no release could help.
 func (s *Store) refuseOne() bool {
+	now := space{s.room(), s.pinChanges}
 	for _, w := range s.waiters {
 		l := w.lease
 		err := l.consumer.usable(l.model)
-		if err == nil {
-			err = s.tooLargeError(l)
+		if err == nil && w.fitted != now {
+			w.fitted, err = now, s.tooLargeError(l)
 		}
 		if err != nil {
 			s.dismiss(w, err)
