@@ -14,3 +14,6 @@ func ConnectOn(ctx context.Context, socket string, dev vram.Device) (*Store, err
 type staysOpen struct{ vram.Device }
 
 func (staysOpen) Close() error { return nil }
+
+// OwnRAM is what this store holds in its own process, even if it is connected.
+func (s *Store) OwnRAM() int64 { return s.counters.RAM.Used() }

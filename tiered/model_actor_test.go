@@ -67,11 +67,11 @@ func (w *world) newActor(t *testing.T, id int, shelf []*fixture) *actor {
 	}
 }
 
-// run takes random steps. Whoever takes the last one closes a store under the others, who go on a little.
-func (a *actor) run(ctx context.Context) (err error) {
+// run takes random steps. In the last round, whoever takes the last one closes a store under the others, who go on a little.
+func (a *actor) run(ctx context.Context, last bool) (err error) {
 	for n := 0; a.steps.Load() > -3*int64(*consumers) && err == nil && ctx.Err() == nil; n++ {
 		op := a.choose()
-		if a.steps.Add(-1) == 0 {
+		if a.steps.Add(-1) == 0 && last {
 			op = operation{name: "close the store", do: (*actor).closeStore}
 		}
 		what := fmt.Sprintf("consumer %d, step %d (%s)", a.id, n, op.name)
@@ -117,9 +117,12 @@ func (a *actor) allow(ctx context.Context, m *loaded, err error, kinds ...error)
 	if tooLarge, ok := errors.AsType[*tiered.TooLargeError](err); ok && (tooLarge.Needed <= tooLarge.Budget || tooLarge.Budget == a.roomyBudget()) {
 		return fmt.Errorf("refused what fits: %w", err)
 	}
-	injected := a.faulty && strings.Contains(err.Error(), errInjected.Error()) // only its text crosses a socket
-	if injected || slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) }) {
-		a.refusals.Add(1)
+	if a.faulty && strings.Contains(err.Error(), errInjected.Error()) { // only its text crosses a socket
+		a.refused(errInjected)
+		return nil
+	}
+	if i := slices.IndexFunc(kinds, func(kind error) bool { return errors.Is(err, kind) }); i >= 0 {
+		a.refused(kinds[i])
 		return nil
 	}
 	return err

@@ -6,7 +6,7 @@ import (
 	"flag"
 	"fmt"
 	"math/rand/v2"
-	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -19,8 +19,8 @@ import (
 )
 
 var (
-	soak      = flag.Duration("soak", 0, "run TestModel for this long, in longer episodes and with device faults")
-	consumers = flag.Int("consumers", 4, "how many consumers TestModel runs at once")
+	soak      = flag.Duration("soak", 0, "run TestModel or TestSoak for this long, with faults")
+	consumers = flag.Int("consumers", 4, "how many consumers TestModel and TestSoak run at once")
 )
 
 // TestModel runs episodes. Each is a store's whole life under random operations.
@@ -29,43 +29,44 @@ var (
 // but not how goroutines interleave. So -seed runs that one episode again and again.
 func TestModel(t *testing.T) {
 	const quickEpisodes = len(modelDevices) * 4
-	seed, shelves := cmp.Or(*stressSeed, rand.Uint64N(1<<48)), map[int64][]*fixture{}
-	for _, unit := range []int64{smallUnit, largeUnit} {
-		shelves[unit] = []*fixture{transformer(t, unit, 4, 4), evenLayers(t, 2, 16*unit), gaussian(t, 3, 4*unit)}
-	}
+	seed := cmp.Or(*stressSeed, rand.Uint64N(1<<48))
+	shelves := map[int64][]*fixture{smallUnit: newShelf(t, smallUnit), largeUnit: newShelf(t, largeUnit)}
 	var total tally
-	var first footprint
 	for n, end := 0, time.Now().Add(*soak); time.Now().Before(end) || *soak == 0 && n < quickEpisodes; n++ {
 		c := configOf(seed)
 		if !t.Run(c.String(), func(t *testing.T) { runEpisode(t, c, shelves[c.unit], &total) }) {
 			t.Fatalf("replay with: go test ./tiered -run TestModel -seed %d -consumers %d -soak %v", seed, *consumers, *soak)
 		}
-		if n == 0 {
-			first = measure(t)
-		}
 		if *stressSeed == 0 {
 			seed++
 		}
 	}
-	last := measure(t)
-	runtime.KeepAlive(shelves)
-	t.Logf("%d acquires, %d refusals, %d injected faults", total.acquires.Load(), total.refusals.Load(), total.faults.Load())
-	t.Logf("after the first episode %+v, after the last %+v", first, last)
-	if *soak > 0 && last.heap > first.heap+32<<20 {
-		t.Error("the heap has grown")
-	}
+	t.Log(&total)
 }
 
-type tally struct{ acquires, refusals, faults atomic.Int64 }
+// tally counts how steps ended. A refusal is an error that the step was allowed to give.
+type tally struct {
+	acquires, faults atomic.Int64
 
-type footprint struct{ heap, goroutines, descriptors int }
+	mu       sync.Mutex
+	refusals map[string]int // by kind
+}
 
-func measure(t *testing.T) footprint {
-	var mem runtime.MemStats
-	runtime.GC()
-	runtime.GC() // empties sync.Pools
-	runtime.ReadMemStats(&mem)
-	return footprint{int(mem.HeapAlloc), runtime.NumGoroutine(), openDescriptors(t)}
+func (t *tally) refused(kind error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.refusals == nil {
+		t.refusals = map[string]int{}
+	}
+	t.refusals[kind.Error()]++
+}
+
+func (t *tally) String() string {
+	return fmt.Sprintf("%d acquires, %d injected faults; refusals: %v", t.acquires.Load(), t.faults.Load(), t.refusals)
+}
+
+func newShelf(t *testing.T, unit int64) []*fixture {
+	return []*fixture{transformer(t, unit, 4, 4), evenLayers(t, 2, 16*unit), gaussian(t, 3, 4*unit)}
 }
 
 // Fixtures come in two scales, one for each granule.
@@ -93,7 +94,7 @@ func configOf(seed uint64) config {
 	return config{
 		seed: seed, device: d.name, granule: d.granule, unit: d.unit, connected: mix&1 != 0, pack: mix&2 != 0,
 		roomy: random.IntN(4) == 0, steady: random.IntN(2) == 0,
-		faulty: random.IntN(2) == 0 && d.name == "sim" && *soak > 0,
+		faulty: random.IntN(2) == 0 && *soak > 0,
 		reads:  []nvme.Mode{nvme.Auto, nvme.NoMap, nvme.Buffered}[random.IntN(3)],
 	}
 }
@@ -143,7 +144,8 @@ type world struct {
 	dev      vram.Device
 	server   *tiered.Store
 	fronts   []*front
-	steps    atomic.Int64 // left until a store is closed
+	actors   []*actor
+	steps    atomic.Int64 // left in this round
 	faulting atomic.Bool
 	closing  atomic.Bool
 }
@@ -165,8 +167,14 @@ type loaded struct {
 }
 
 func runEpisode(t *testing.T, c config, shelf []*fixture, total *tally) {
-	w, random := &world{config: c, tally: total}, rand.New(rand.NewPCG(c.seed, 1))
+	w := newWorld(t, c, shelf, total)
 	defer w.watch("the episode", 10*hangAfter).Stop()
+	w.play(t, c.stepsEach(), true)
+	w.close(t)
+}
+
+func newWorld(t *testing.T, c config, shelf []*fixture, total *tally) *world {
+	w, random := &world{config: c, tally: total}, rand.New(rand.NewPCG(c.seed, 1))
 	opts := tiered.Options{VRAM: c.topBudget(random), RAM: c.ramBudget(random), Reads: c.reads, Pack: c.pack, CacheDir: t.TempDir()}
 	w.openDevice(t, opts.VRAM)
 	if opts.Backend = w.dev; c.connected {
@@ -182,21 +190,27 @@ func runEpisode(t *testing.T, c config, shelf []*fixture, total *tally) {
 	for _, f := range w.fronts {
 		f.models = make([]atomic.Pointer[loaded], len(shelf))
 	}
-	actors := make([]*actor, *consumers)
-	for i := range actors {
-		actors[i] = w.newActor(t, i, shelf)
+	for i := range *consumers {
+		w.actors = append(w.actors, w.newActor(t, i, shelf))
 	}
+	return w
+}
 
-	w.steps.Store(c.stepsEach() * int64(len(actors)))
-	w.faulting.Store(c.faulty)
+// play has the consumers take their steps. In the last round, one of them closes a store under the others.
+func (w *world) play(t *testing.T, stepsEach int64, last bool) {
+	w.steps.Store(stepsEach * int64(len(w.actors)))
+	w.faulting.Store(w.faulty)
+	defer w.faulting.Store(false)
 	group, ctx := errgroup.WithContext(t.Context())
-	for _, a := range actors {
-		group.Go(func() error { return a.run(ctx) })
+	for _, a := range w.actors {
+		group.Go(func() error { return a.run(ctx, last) })
 	}
 	if err := group.Wait(); err != nil {
 		t.Error(err)
 	}
-	w.faulting.Store(false)
+}
+
+func (w *world) close(t *testing.T) {
 	defer w.watch("closing", hangAfter).Stop()
 	for _, f := range w.fronts {
 		noError(t, f.Close())
@@ -206,7 +220,7 @@ func runEpisode(t *testing.T, c config, shelf []*fixture, total *tally) {
 	if s.VRAMUsed|s.VRAMLeased|s.VRAMPinned|s.VRAMReserved|s.RAMUsed|s.RAMLeased|s.RAMPinned|s.RAMReserved != 0 {
 		t.Errorf("held after Close: %v", s)
 	}
-	if c.steady && (s.VRAMPeak > s.VRAMBudget || s.RAMPeak > s.RAMBudget) {
+	if w.steady && (s.VRAMPeak > s.VRAMBudget || s.RAMPeak > s.RAMBudget) {
 		t.Errorf("over budget: %v", s)
 	}
 }
@@ -226,6 +240,7 @@ func (w *world) openDevice(t *testing.T, budget int64) {
 		t.Skip(err)
 	}
 	noError(t, err)
+	w.dev = faultyDevice{w.dev, w.fault}
 	t.Cleanup(func() { noError(t, w.dev.Close()) })
 }
 
