@@ -71,6 +71,23 @@ func surviveFault(t *testing.T, f *fixture, call string, nth int64) bool {
 	return failed
 }
 
+// The simulator reports the addresses that Close leaves.
+func TestUndoingAFailureFailsToo(t *testing.T) {
+	var failing atomic.Bool
+	r := slotRig(t, 1, 1, vram.SimOptions{Fault: func(call string) error {
+		if failing.Load() && (call == "Map" || call == "Unreserve") {
+			return errInjected
+		}
+		return nil
+	}})
+	failing.Store(true)
+	wantError(t, r.try(t.Context(), layer(0)), errInjected)
+	_, err := r.store.LoadWith(t.Context(), r.path, tiered.LoadOptions{Name: r.model.Name()})
+	wantError(t, err, tiered.ErrArgument, errInjected.Error())
+	failing.Store(false)
+	r.use(layer(0))
+}
+
 func TestOthersTookTheDevicesMemory(t *testing.T) {
 	r := slotRig(t, 2, 2, vram.SimOptions{Memory: 2 * unit})
 	engine, err := vram.Alloc(r.dev, unit)

@@ -128,7 +128,7 @@ func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Mode
 		err = s.register(m, opts)
 	}
 	if err != nil {
-		return nil, errors.Join(err, m.unreserve(), m.closeFiles())
+		return nil, errors.Join(err, m.abandon())
 	}
 	for _, warning := range src.Warnings {
 		s.opts.Logger.Warn(warning, "model", text.Safe(m.name))

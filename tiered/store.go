@@ -57,6 +57,7 @@ type Store struct {
 	trace         recorder
 	policy        *prefetch.Policy
 	models        []*Model
+	abandoned     []*Model // failed loads whose addresses could not be freed
 	consumers     []*Consumer
 	waiters       []*waiter          // oldest first
 	loads         map[*load]struct{} // not yet queued in full
@@ -181,6 +182,9 @@ func (s *Store) Close() error {
 	}
 	for _, m := range models {
 		err = errors.Join(err, m.Unload(context.Background()))
+	}
+	for _, m := range s.abandoned {
+		err = errors.Join(err, m.unreserve())
 	}
 	if s.link != nil {
 		err = errors.Join(err, s.link.close())

@@ -108,6 +108,18 @@ func (m *Model) forget() {
 	s.serve()
 }
 
+// abandon frees a model that failed to load. Nobody can try that again, so Close does.
+func (m *Model) abandon() error {
+	err := m.unreserve()
+	if err != nil {
+		s := m.store
+		s.mu.Lock()
+		s.abandoned = append(s.abandoned, m)
+		s.mu.Unlock()
+	}
+	return errors.Join(err, m.closeFiles())
+}
+
 func (m *Model) unreserve() error {
 	if m.base == 0 || m.unreserved {
 		return nil

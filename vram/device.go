@@ -171,6 +171,7 @@ type Buffer struct {
 	dev    Device
 	size   int64
 	handle Handle
+	window window
 }
 
 // Alloc returns at least size bytes of dev's memory.
@@ -180,26 +181,16 @@ func Alloc(dev Device, size int64) (*Buffer, error) {
 	if b.handle, err = dev.Create(b.size); err != nil {
 		return nil, err
 	}
-	if b.Ptr, err = mapAnywhere(dev, b.size, b.handle); err != nil {
-		return nil, errors.Join(err, dev.Destroy(b.handle))
+	if err := b.window.open(dev, b.size, b.handle, dev.Map); err != nil {
+		return nil, errors.Join(err, b.Free())
 	}
+	b.Ptr = b.window.at
 	return b, nil
 }
 
 // Free frees the buffer, without waiting for queued work that uses it.
 func (b *Buffer) Free() error {
-	return errors.Join(b.dev.Unmap(b.Ptr, b.size), b.dev.Unreserve(b.Ptr, b.size), b.dev.Destroy(b.handle))
-}
-
-func mapAnywhere(dev Device, size int64, h Handle) (Ptr, error) {
-	at, err := dev.Reserve(size)
-	if err != nil {
-		return 0, err
-	}
-	if err := dev.Map(at, size, h); err != nil {
-		return 0, errors.Join(err, dev.Unreserve(at, size))
-	}
-	return at, nil
+	return errors.Join(b.window.close(b.dev, b.size, b.dev.Unmap), b.dev.Destroy(b.handle))
 }
 
 func roundUp(n, step int64) int64 { return (n + step - 1) / step * step }

@@ -88,11 +88,10 @@ type slab struct {
 	slots []slot
 	taken int
 
-	making  sync.Mutex // guards handle and base, and is held while room is made for them
+	making  sync.Mutex // guards handle and window, and is held while room is made for them
 	handle  Handle
 	made    bool
-	base    Ptr                 // of a floating slab
-	vacated Ptr                 // base once it is unmapped, until it is unreserved
+	window  window              // of a floating slab
 	aliases map[*Block]struct{} // fixed blocks that lead here; guarded by Pool.mapping
 }
 

@@ -23,7 +23,7 @@ func (p *Pool) Bind(ctx context.Context, b *Block) (Ptr, Fences, error) {
 		return 0, nil, err
 	}
 	if b.kind.floating {
-		return s.slab.base + Ptr(s.offset), after, nil
+		return s.slab.window.at + Ptr(s.offset), after, nil
 	}
 	if remap {
 		if err := throughHome.Wait(ctx); err != nil {
@@ -102,8 +102,8 @@ func (p *Pool) create(ctx context.Context, s *slab) (err error) {
 		}
 		s.made, s.aliases = true, map[*Block]struct{}{}
 	}
-	if s.kind.floating && s.base == 0 {
-		s.base, err = mapAnywhere(p.dev, s.kind.slab, s.handle)
+	if s.kind.floating {
+		err = s.window.open(p.dev, s.kind.slab, s.handle, p.dev.Map)
 	}
 	return err
 }
@@ -207,17 +207,8 @@ func (p *Pool) destroy(ctx context.Context, s *slab) error {
 	if err := p.unmapAliases(s); err != nil {
 		return err
 	}
-	if s.base != 0 {
-		if err := p.dev.Unmap(s.base, s.kind.slab); err != nil {
-			return err
-		}
-		s.base, s.vacated = 0, s.base
-	}
-	if s.vacated != 0 {
-		if err := p.dev.Unreserve(s.vacated, s.kind.slab); err != nil {
-			return err
-		}
-		s.vacated = 0
+	if err := s.window.close(p.dev, s.kind.slab, p.dev.Unmap); err != nil {
+		return err
 	}
 	return p.dev.Destroy(s.handle)
 }

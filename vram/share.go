@@ -102,11 +102,10 @@ type Borrower struct {
 }
 
 type borrowed struct {
-	handle  Handle
-	size    int64
-	base    Ptr // once a floating block has been in it
-	vacated Ptr // base once it is unmapped, until it is unreserved
-	homes   map[Ptr]struct{}
+	handle Handle
+	size   int64
+	window window // once a floating block has been in it
+	homes  map[Ptr]struct{}
 }
 
 // NewBorrower returns a borrower with nothing mapped.
@@ -133,10 +132,8 @@ func (b *Borrower) Bind(block *Block, where Location) (_ Ptr, err error) {
 		return 0, errors.New("the lender's memory does not match the block")
 	}
 	if block.kind.floating {
-		if s.base == 0 {
-			s.base, err = b.mapAnywhere(s)
-		}
-		return s.base + Ptr(where.Offset), err
+		err = s.window.open(b.dev, s.size, s.handle, b.sharing.mapReadOnly)
+		return s.window.at + Ptr(where.Offset), err
 	}
 	if b.at[block.home] == s {
 		return block.home, nil
@@ -149,17 +146,6 @@ func (b *Borrower) Bind(block *Block, where Location) (_ Ptr, err error) {
 	}
 	b.at[block.home], s.homes[block.home] = s, struct{}{}
 	return block.home, nil
-}
-
-func (b *Borrower) mapAnywhere(s *borrowed) (Ptr, error) {
-	at, err := b.dev.Reserve(s.size)
-	if err != nil {
-		return 0, err
-	}
-	if err := b.sharing.mapReadOnly(at, s.size, s.handle); err != nil {
-		return 0, errors.Join(err, b.dev.Unreserve(at, s.size))
-	}
-	return at, nil
 }
 
 // Unbind unmaps a fixed block's address.
@@ -194,17 +180,8 @@ func (b *Borrower) Return(slab uint64) error {
 			return err
 		}
 	}
-	if s.base != 0 {
-		if err := b.sharing.Unmap(s.base, s.size); err != nil {
-			return err
-		}
-		s.base, s.vacated = 0, s.base
-	}
-	if s.vacated != 0 {
-		if err := b.dev.Unreserve(s.vacated, s.size); err != nil {
-			return err
-		}
-		s.vacated = 0
+	if err := s.window.close(b.dev, s.size, b.sharing.Unmap); err != nil {
+		return err
 	}
 	delete(b.slabs, slab)
 	return b.sharing.abandon(s.handle)
