@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tierstore/tierstore/internal/diskfault"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -177,6 +178,10 @@ func newWorld(t *testing.T, c config, shelf []*fixture, total *tally) *world {
 	w, random := &world{config: c, tally: total}, rand.New(rand.NewPCG(c.seed, 1))
 	opts := tiered.Options{VRAM: c.topBudget(random), RAM: c.ramBudget(random), Reads: c.reads, Pack: c.pack, CacheDir: t.TempDir()}
 	w.openDevice(t, opts.VRAM)
+	t.Cleanup(diskfault.Inject(opts.CacheDir, w.diskFault))
+	for _, f := range shelf {
+		t.Cleanup(diskfault.Inject(f.path, w.diskFault))
+	}
 	if opts.Backend = w.dev; c.connected {
 		opts.Socket = shortSocket(t)
 	}
@@ -248,10 +253,18 @@ func (w *world) openDevice(t *testing.T, budget int64) {
 func (w *world) fault(call string) error {
 	switch call {
 	case "Reserve", "Unreserve", "Create", "Destroy", "Map", "Unmap", "Pin", "NewStream", "NewEvent", "Record", "Wait", "Await", "Time", "Upload":
-		if w.faulting.Load() && rand.IntN(300) == 0 {
-			w.faults.Add(1)
-			return errInjected
-		}
+		return w.failOneIn(300)
 	}
 	return nil
+}
+
+// diskFault is rarer, as one load makes many calls.
+func (w *world) diskFault(string) error { return w.failOneIn(1000) }
+
+func (w *world) failOneIn(n int) error {
+	if !w.faulting.Load() || rand.IntN(n) > 0 {
+		return nil
+	}
+	w.faults.Add(1)
+	return errInjected
 }
