@@ -1,9 +1,13 @@
 import os
+import re
+import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 
+import bytecode_cache  # noqa: F401
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -38,6 +42,43 @@ def layers_file(layers, tmp_path_factory):
     path = tmp_path_factory.mktemp("layers") / "layers.safetensors"
     save_file(layers, path)
     return path
+
+
+class Change:
+    """What befalls a checkpoint in use."""
+
+    def __init__(self, kind):
+        self.kind = kind
+
+    def prepare(self, original, path):
+        """Copy a file, and make it old: times are coarse, so a change in the tick of its writing might not show."""
+        self.path = Path(shutil.copy(original, path))
+        os.utime(self.path, (0, 0))
+        return self.path
+
+    def apply(self):
+        data = self.path.read_bytes()
+        other = data[: 8 + int.from_bytes(data[:8], "little")].ljust(len(data), b"\1")
+        if self.kind == "truncated":
+            os.truncate(self.path, len(data) // 8)
+        elif self.kind == "overwritten":
+            self.path.write_bytes(other)
+        elif self.kind == "replaced":
+            self.path.with_name("new").write_bytes(other)
+            self.path.with_name("new").replace(self.path)
+        else:
+            self.path.unlink()
+
+    def outcome(self):
+        """Expect an error that names the file, unless the open file has kept its bytes."""
+        if self.kind in ("replaced", "deleted"):
+            return nullcontext()
+        return pytest.raises(tierstore.ChangedError, match=re.escape(str(self.path)))
+
+
+@pytest.fixture(params=["truncated", "overwritten", "replaced", "deleted"])
+def change(request):
+    return Change(request.param)
 
 
 @pytest.fixture

@@ -172,13 +172,19 @@ def test_errors(store, model, tmp_path):
         model.acquire("layers.0")
 
 
-def test_a_changed_file(store, layers_file, tmp_path):
-    path = tmp_path / "copy.safetensors"
-    path.write_bytes(layers_file.read_bytes())
-    model = store.load(path)
-    path.write_bytes(b"")
-    with pytest.raises(tierstore.ChangedError):
-        model.acquire("layers.0")
+@pytest.mark.parametrize(
+    ("size", "want"),
+    [("8MiB", 8 * MIB), (" 8 mib\r\n", 8 * MIB), ("8388608", 8 * MIB), (8.0 * MIB, 8 * MIB), ("0.5GiB", 512 * MIB)],
+)
+def test_sizes_read_as_people_type_them(size, want):
+    with Store("cpu", ram=size, cache_size=size) as store:
+        assert store.stats()["ram_budget_bytes"] == want
+
+
+@pytest.mark.parametrize(("size", "cause"), [("1,5GiB", "comma"), ("8 gigs", "unit"), ("", "no number"), (0.5, "byte")])
+def test_a_bad_size_is_refused_by_its_cause(size, cause):
+    with pytest.raises(tierstore.ArgumentError, match=cause):
+        Store("cpu", ram=size)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,11 @@ class Lease:
             raise ClosedError(f"{self} was released; take its tensors before that, or acquire it again")
         return self._handle
 
+    def _share(self, stream: int) -> Handle:
+        share = Handle()
+        check(library().tierstore_share(self._live(), integer("stream", stream), share))
+        return share
+
     def _tensor(self, i: int) -> Tensor:
         if self._addresses is None:
             self._addresses = self.addresses()
@@ -141,7 +146,7 @@ class Tensor:
 
         dtype, shape = _torch.layout(self._info)
         stream = self._lease._selection.model.store._stream(None)
-        return _torch.wrap(self._share(stream), self.address, self.__dlpack_device__(), shape, dtype)
+        return _torch.wrap(self._lease._share(stream), self.address, self.__dlpack_device__(), shape, dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._lease._selection.model.store._dlpack_device
@@ -161,12 +166,7 @@ class Tensor:
             stream = self._lease._stream
         dtype, shape = _dlpack.layout(self._info)
         versioned = max_version is not None and max_version[0] >= 1
-        return _dlpack.capsule(self._share(stream or 0), self.address, device, dtype, shape, versioned)
+        return _dlpack.capsule(self._lease._share(stream or 0), self.address, device, dtype, shape, versioned)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.name} {self.dtype}{list(self.shape)}>"
-
-    def _share(self, stream: int) -> Handle:
-        share = Handle()
-        check(library().tierstore_share(self._lease._live(), integer("stream", stream), share))
-        return share

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -108,6 +109,20 @@ def test_published_weights_are_found_by_key(plain, store, x, width):
     assert torch.equal(tierstore.attach(later, store=store, key="net")(x), plain(x))
 
 
+@pytest.mark.parametrize("end", ["close", "with", "drop"])
+def test_weights_with_no_key_leave_the_cache_folder_with_their_module(end, plain, store, x, cache):
+    net = tierstore.attach(copy.deepcopy(plain), store=store)
+    assert torch.equal(net(x), plain(x))
+    assert len(list(cache.glob("*.entry"))) == 1
+    if end == "close":
+        net.tierstore.close()
+    elif end == "with":
+        net.tierstore.__exit__()
+    else:
+        del net
+    assert not list(cache.glob("*.entry"))
+
+
 def test_a_module_never_takes_what_was_published_over_its_key(plain, store, x, width):
     first = tierstore.attach(copy.deepcopy(plain), store=store, key="net")
     tierstore.attach(Net(width), store=store, key="net").tierstore.close()
@@ -151,6 +166,15 @@ def test_weights_read_between_calls_are_right_and_stay_so(net, plain, x):
         weight.data_ptr()
 
 
+def test_a_module_reads_the_weight_of_a_child_that_it_never_calls(net, plain, x, device):
+    attention = plain.blocks[0].attention
+    net.tierstore.store.set_budget(**budget(device, 2 * attention.in_proj_weight.nbytes))
+    assert torch.equal(net(x), plain(x))
+    net = tierstore.attach(copy.deepcopy(plain), store=net.tierstore.store)
+    assert "blocks.0.attention.out_proj" in [group.name for group in net.tierstore.model.info.groups]
+    torch.testing.assert_close(net(x), plain(x))
+
+
 def test_a_view_that_is_returned_stays_right(net, plain, x):
     net.blocks[1].misuse = lambda block, _: {"rows": block.linear.weight[:2]}
     returned = net.blocks[1](x)["rows"]
@@ -166,6 +190,41 @@ def test_a_view_that_is_saved_raises_by_name(keep, net, plain, x):
         assert torch.equal(net(x), plain(x))
     with pytest.raises(RuntimeError, match=r"blocks\.1\.linear\.weight"):
         kept[0].sum()
+
+
+EXPORTS = {
+    "numpy": lambda w: w.detach().numpy(),
+    "of a view": lambda w: np.asarray(w.data.t()).T,
+    "dlpack": np.from_dlpack,
+}
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("export", EXPORTS.values(), ids=EXPORTS)
+def test_an_array_that_is_saved_holds_its_lease_until_it_is_deleted(export, net, plain, x):
+    kept = []
+    net.blocks[1].misuse = lambda block, x: kept.append(export(block.linear.weight)) or x
+    net(x)
+    net.blocks[1].misuse = None
+    assert torch.equal(net(x), plain(x))
+    with pytest.raises(tierstore.LeasedError, match=r"blocks\.|offset"):
+        net.tierstore.sleep("nvme")
+    np.testing.assert_array_equal(kept.pop(), plain.blocks[1].linear.weight.detach())
+    net.tierstore.sleep("nvme")
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_an_array_that_is_saved_outlives_a_failed_call_and_its_model(plain, x):
+    def fail(block, x):
+        kept.append(block.linear.weight.detach().numpy())
+        raise ValueError("failed")
+
+    kept, net = [], tierstore.attach(copy.deepcopy(plain), device="cpu", ram=nbytes(plain) // 2)
+    net.blocks[1].misuse = fail
+    with pytest.raises(ValueError, match="failed"), net.tierstore:
+        net(x)
+    del net
+    np.testing.assert_array_equal(kept[0], plain.blocks[1].linear.weight.detach())
 
 
 WRITES = {

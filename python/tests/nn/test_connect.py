@@ -90,6 +90,18 @@ def test_a_client_streams(saved, device, serve, family, tolerance):
     assert store.stats()["vram_evictions" if device == "cuda" else "ram_evictions"] > 0
 
 
+def test_a_file_changes_under_a_client(change, layers_file, layers, serve, tmp_path):
+    _, store = serve(4 << 20)
+    model = store.load(change.prepare(layers_file, tmp_path / "m.safetensors"))
+    with model.acquire("layers.0") as lease:
+        change.apply()
+        assert torch.equal(lease["layers.0.w"].torch().cpu(), layers["layers.0.w"])
+    model.sleep("nvme")
+    with change.outcome(), model.acquire("layers.3") as lease:
+        assert torch.equal(lease["layers.3.w"].torch().cpu(), layers["layers.3.w"])
+    store.close()
+
+
 def test_a_dead_server_is_a_clear_error_and_a_new_one_serves(saved, device, serve):
     folder, ids = saved("llama", device), tokens(device)
     plain = plain_model(folder, device)

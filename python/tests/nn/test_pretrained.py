@@ -1,5 +1,8 @@
 """Streamed models give what plain transformers gives."""
 
+import json
+import shutil
+
 import huggingface_hub
 import pytest
 import torch
@@ -57,6 +60,46 @@ def test_shards_and_options_reach_transformers(tmp_path, load, device):
     assert model.config._attn_implementation == "eager"
     assert model.generation_config.repetition_penalty == 1.3
     assert_same(model, plain, tokens(device))
+
+
+def test_the_class_is_the_one_that_an_auto_class_gives_the_config(tmp_path):
+    build(config_of("mistral", "cpu", num_hidden_layers=2, sliding_window=2)).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["layer_types"] = ["full_attention", "sliding_attention"]  # which makes it a Ministral
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(tierstore.from_pretrained(tmp_path, device="cpu"), plain, tokens("cpu"), 1e-5)
+
+
+def test_a_variant_in_a_subfolder(saved, tmp_path):
+    shutil.copytree(saved("llama", "cpu"), tmp_path / "sub")
+    plain = build(config_of("llama", "cpu"))
+    plain.model.norm.weight.data += 1
+    plain.save_pretrained(tmp_path / "sub", variant="tuned", max_shard_size=nbytes(plain) // 2)
+    shutil.copy(saved("llama", "cpu") / "model.safetensors", tmp_path / "sub")
+    model = tierstore.from_pretrained(tmp_path, device="cpu", subfolder="sub", variant="tuned")
+    assert_same(model, plain, tokens("cpu"))
+
+
+def test_an_adapter_in_the_folder_is_applied(saved, tmp_path):
+    peft = pytest.importorskip("peft")
+    shutil.copytree(saved("llama", "cpu"), tmp_path, dirs_exist_ok=True)
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(build(config_of("llama", "cpu")), lora).eval()
+    adapted.save_pretrained(tmp_path)
+    model = tierstore.from_pretrained(tmp_path, device="cpu")
+    torch.testing.assert_close(logits(model, tokens("cpu")), logits(adapted, tokens("cpu")))
+
+
+def test_a_config_with_crlf_loads_and_one_with_a_mark_is_refused_by_cause(saved, tmp_path):
+    shutil.copytree(saved("llama", "cpu"), tmp_path, dirs_exist_ok=True)
+    text = (tmp_path / "config.json").read_text()
+    (tmp_path / "config.json").write_text(text, newline="\r\n")
+    assert tierstore.from_pretrained(tmp_path, device="cpu").config.num_hidden_layers == 6
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "config.json").write_text(text, encoding=encoding)
+        with pytest.raises(tierstore.CheckpointError, match=r"config\.json.*byte-order mark"):
+            tierstore.from_pretrained(tmp_path, device="cpu")
 
 
 def test_another_class_can_be_asked_for(saved):
@@ -118,6 +161,16 @@ def test_each_tensor_keeps_the_dtype_that_transformers_gives(tmp_path, device, c
     )
     assert (model.linear.weight.dtype, model.norm.weight.dtype) == (torch.bfloat16, torch.float32)
     assert (model.count.item(), model.steps.item()) == (257, 257)
+
+
+def test_an_initialiser_that_overwrites_loaded_weights_is_reported(tmp_path):
+    sizes = {"vocab_size": 128, "block_sizes": [1], "d_model": 16, "n_head": 2, "d_head": 8, "d_inner": 16}
+    config = transformers.FunnelConfig(**sizes, pad_token_id=0, architectures=["FunnelBaseModel"])
+    source = build(config, transformers.AutoModel)
+    source.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="initialiser of FunnelBaseModel"):
+        model = tierstore.from_pretrained(tmp_path, device="cpu", model_class=transformers.AutoModel)
+    assert torch.equal(model.embeddings.word_embeddings.weight, source.embeddings.word_embeddings.weight)
 
 
 @pytest.mark.parametrize("fault", ["is missing", r"is \(3,\) there"])

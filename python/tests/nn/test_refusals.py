@@ -5,7 +5,9 @@ import pickle
 
 import pytest
 import torch
-from nn_models import assert_same, build, config_of, tokens
+import transformers
+from nn_models import assert_same, build, config_of, nbytes, tokens
+from safetensors.torch import load_file, save_file
 
 import tierstore
 
@@ -61,12 +63,47 @@ def test_a_quantized_checkpoint(tmp_path):
         tierstore.from_pretrained(tmp_path, device="cpu")
 
 
+def test_a_quantized_checkpoint_that_is_attached(saved):
+    config = config_of("llama", "cpu", quantization_config={"quant_method": "fp8"})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.raises(tierstore.UnsupportedError, match=r"quantized.*fp8"):
+        tierstore.attach(model, saved("llama", "cpu"), device="cpu")
+
+
+def test_weights_that_a_model_writes_over_its_own_while_loading(tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    config = transformers.Wav2Vec2Config(**sizes, conv_dim=[4] * 7, adapter_attn_dim=4, do_stable_layer_norm=True)
+    source = build(config, transformers.AutoModelForCTC)
+    source.save_pretrained(tmp_path)
+    french = {name: weight.detach() + 1 for name, weight in source._get_adapters().items()}
+    save_file(french, tmp_path / "adapter.fra.safetensors")
+    with pytest.raises(RuntimeError, match="changing a weight in place while it loads"):
+        tierstore.from_pretrained(tmp_path, device="cpu", target_lang="fra")
+
+
+def test_a_tensor_in_two_shards_that_transformers_would_take_from_the_other(tmp_path):
+    source = build(config_of("llama", "cpu"))
+    source.save_pretrained(tmp_path, max_shard_size=nbytes(source) // 2)
+    first, *_, last = sorted(tmp_path.glob("*.safetensors"))
+    name, tensor = load_file(first).popitem()
+    others = {key: value.clone() for key, value in load_file(last).items()}
+    save_file(others | {name: tensor}, last)
+    tierstore.from_pretrained(tmp_path, device="cpu").tierstore.close()
+    save_file(others | {name: tensor + 1}, last)
+    with pytest.raises(tierstore.CheckpointError, match=f"{name} in {first}.*{last}"):
+        tierstore.from_pretrained(tmp_path, device="cpu")
+
+
 def test_a_pickled_checkpoint(tmp_path):
     model = build(config_of("llama", "cpu"))
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(tierstore.CheckpointError, match="pickles"):
         tierstore.from_pretrained(tmp_path, device="cpu")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(tierstore.CheckpointError, match="use_safetensors=False"):
+        tierstore.from_pretrained(tmp_path, device="cpu", use_safetensors=False)
 
 
 def test_arguments_that_cannot_apply(saved, tmp_path):

@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 import torch
 from nn_models import build, config_of
+from safetensors.torch import save_file
 
 import tierstore
 
@@ -67,17 +68,31 @@ def bucket(tmp_path, monkeypatch):
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         }.items():
             monkeypatch.setenv(name, value)
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server.root
         server.shutdown()
 
 
 def test_every_call_takes_a_url(bucket, run_python):
     folder = bucket / "llama"
-    build(config_of("llama", "cpu")).to(torch.float16).save_pretrained(folder)
+    source = build(config_of("llama", "cpu")).to(torch.float16)
+    source.save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
     del config["dtype"]  # which must then come from the weights
     (folder / "config.json").write_text(json.dumps(config))
+    shutil.copytree(folder, bucket / "adapted")
+    (bucket / "adapted/adapter_config.json").write_text("{}")
+
+    # transformers takes the dtype from the first shard, and this head is first by name alone.
+    sharded, weights = bucket / "sharded", source.state_dict()
+    shards = {"b.safetensors": {"lm_head.weight": weights.pop("lm_head.weight").float()}, "a.safetensors": weights}
+    sharded.mkdir()
+    for file, tensors in shards.items():
+        save_file(tensors, sharded / file)
+    index = {"metadata": {}, "weight_map": {name: file for file in shards for name in shards[file]}}
+    (sharded / "model.safetensors.index.json").write_text(json.dumps(index))
+    (sharded / "config.json").write_text(json.dumps(config, indent=1), encoding="utf-8-sig", newline="\r\n")
+
     (folder / "generation_config.json").write_text('{"max_new_tokens": 3}')
     shutil.copytree(folder, bucket / "bare", ignore=shutil.ignore_patterns("*.json"))
     script = """
@@ -93,6 +108,10 @@ def test_every_call_takes_a_url(bucket, run_python):
             assert store.stats()["origin_bytes"] < tierstore.inspect(folder).nbytes / 2
             assert (model.dtype, model.name_or_path, model.generation_config.max_new_tokens) == (torch.float16, url, 3)
             torch.testing.assert_close(model(ids).logits, plain(ids).logits)
+
+        assert tierstore.from_pretrained("s3://b/sharded", device="cpu").dtype == torch.float16
+        with pytest.raises(tierstore.UnsupportedError, match="adapter"):
+            tierstore.from_pretrained("s3://b/adapted", device="cpu")
 
         with torch.device("meta"):
             built = transformers.AutoModelForCausalLM.from_config(plain.config)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import uuid
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -60,7 +59,7 @@ def attach(
         elif key is not None and all(parameter.is_meta for parameter in module.parameters()):
             _attach_published(module, key, store, owned)
         else:
-            _publish(module, f"attached/{uuid.uuid4()}" if key is None else key, store, owned)
+            _publish(module, key, store, owned)
     return module
 
 
@@ -89,7 +88,7 @@ def _attach_published(module: nn.Module, key: str, store: Store, owned: bool) ->
     bind(module, recipes, store, origin, serve, owns_store=owned)
 
 
-def _publish(module: nn.Module, key: str, store: Store, owned: bool) -> None:
+def _publish(module: nn.Module, key: str | None, store: Store, owned: bool) -> None:
     tensors = dict([*module.named_parameters(), *module.named_buffers()])
     if empty := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
         raise ArgumentError(

@@ -49,4 +49,8 @@ class Handle(Override):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        """Close, at once or when the last view that was kept from a call has gone."""
+        with self._lender.lock:
+            self._lender.abandon()
+            if self._owns_store:
+                self.store.__exit__()

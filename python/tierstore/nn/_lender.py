@@ -66,6 +66,13 @@ class Lender:
         self._stale = False
         for model in self._models:
             model.unload()
+        self._origin.close()
+
+    def abandon(self) -> None:
+        """Close, but leave what kept views hold to be freed when they have gone."""
+        for model in self._models:
+            model._handle.drop()
+        self.close()
 
     def open(self, groups: Sequence[Group], members: Mapping[str, Sequence[Weight]]) -> None:
         """Load the model in these groups. `members` has the weights of each dense one."""
@@ -89,6 +96,9 @@ class Lender:
             self.epoch += 1
             weight.loan = None
             loan.revoke()
+            # NumPy reads by address, so its views cannot be made to raise, nor told from PyTorch's.
+            if self.device.type == "cpu" and loan.is_viewed():
+                loan.prolong(self.holds[-1].lease)
 
     def hold(self, groups: tuple[str, ...], experts: bool = False) -> Hold:
         """Lease groups until `release`, rebuilding a damaged entry if one is in the way."""
@@ -162,4 +172,4 @@ class Lender:
 
     def _retire(self) -> None:
         while len(self._models) > 1 and not self.holds:
-            self._models.pop(0).unload()
+            self._models.pop(0)._handle.drop()  # a kept view may still hold it

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+import os
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -16,6 +20,9 @@ from ._recipe import Read, Recipe, is_servable
 class Origin(Protocol):
     def open(self, groups: Sequence[Group]) -> Model:
         """Load the weights in these groups, first making again whatever has been lost."""
+
+    def close(self) -> None:
+        """Remove what no later load could use."""
 
 
 class Checkpoint:
@@ -35,8 +42,17 @@ class Checkpoint:
         return Read(recipe.shape, recipe.dtype, name)
 
     def open(self, groups: Sequence[Group]) -> Model:
-        with self._store.load(self._path) as files:
-            self._check(files.info.version)
+        self._check_files()
+        with contextlib.ExitStack() as on_failure:
+            model = on_failure.enter_context(self._load(groups))
+            self._check_files()  # they may have been replaced in between
+            on_failure.pop_all()
+        return model
+
+    def close(self) -> None:
+        """Conversions stay, for the next load."""
+
+    def _load(self, groups: Sequence[Group]) -> Model:
         if not self._conversions:
             return self._store.load(self._path, groups=groups)
         digest = hashlib.sha256(repr((self._version, self._conversions)).encode())
@@ -59,17 +75,29 @@ class Checkpoint:
             draft.commit()
             return self._store.load(self._path, groups=groups, published=[key])
 
+    def _check_files(self) -> None:
+        with self._store.load(self._path) as files:
+            self._check(files.info.version)
+
     def _check(self, version: str) -> None:
         if version != self._version:
             raise ChangedError(f"{self._path} has changed since it was loaded: load it again")
 
 
 class Published:
-    """An entry in the cache folder. Given tensors, it publishes them when it is first opened."""
+    """An entry in the cache folder. Given tensors, it publishes them when it is first opened.
 
-    def __init__(self, store: Store, key: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        self._store, self._key, self._tensors = store, key, tensors
+    Nobody could find an entry with no key again, so that one goes when this is closed or dropped, or at exit.
+    """
+
+    def __init__(self, store: Store, key: str | None, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._store, self._tensors, self._private = store, tensors, key is None
+        self._key = f"attached/{uuid.uuid4()}" if key is None else key
         self._version: str | None = None
+        self._remove: Callable[[], object] = lambda: None
+
+    def close(self) -> None:
+        self._remove()
 
     def open(self, groups: Sequence[Group] | None = None) -> Model:
         tensors, self._tensors = self._tensors, {}
@@ -81,7 +109,10 @@ class Published:
                 if tensor.nbytes:
                     draft.write(name, tensor.detach().contiguous())
             draft.commit()
-            return self._find(groups)
+            model = self._find(groups)
+        if self._private:
+            self._remove = weakref.finalize(self, _remove_entry, model.info.files[0], os.getpid())
+        return model
 
     def _find(self, groups: Sequence[Group] | None) -> Model:
         model = self._store.find(self._key, groups=groups)
@@ -95,6 +126,12 @@ class Published:
             model.unload()
             raise ChangedError(f"other weights have been published as {self._key!r}: attach the module again")
         return model
+
+
+def _remove_entry(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child, as it exits
+        with contextlib.suppress(OSError):  # then it is left to eviction
+            os.unlink(path)
 
 
 def _info(name: str, shape: Sequence[int], dtype: torch.dtype, nbytes: int) -> TensorInfo:

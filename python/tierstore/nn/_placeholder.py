@@ -66,7 +66,9 @@ class Placeholder(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        _refuse_writes(func, args, kwargs)
+        for target in written_by(func, args, kwargs):
+            if isinstance(target, Placeholder):
+                raise written(target.weight.name)
         if func.is_view:
             # Inference mode passes on `to`, `reshape` and the like whole, and they may copy.
             result = func.decompose(*args, **kwargs)
@@ -180,11 +182,10 @@ def shares(tensor: torch.Tensor, storage_ids: set[int]) -> bool:
     return tensor.layout is torch.strided and tensor.untyped_storage()._cdata in storage_ids
 
 
-def _refuse_writes(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Yield the arguments that an operator writes to."""
     if not func._schema.is_mutable:
         return
     for at, argument in enumerate(func._schema.arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
-            for leaf in tree_leaves(args[at] if at < len(args) else kwargs.get(argument.name)):
-                if isinstance(leaf, Placeholder):
-                    raise written(leaf.weight.name)
+            yield from tree_leaves(args[at] if at < len(args) else kwargs.get(argument.name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,7 +18,7 @@ from ._experts import IMPLEMENTATION
 from ._origin import Checkpoint
 from ._recipe import Recipe
 from ._remote import stand_in
-from ._repository import find_class, find_weights, read_config
+from ._repository import check_shards, find_class, find_weights, read_config, refuse_quantized
 from ._trace import Trace, Traced
 
 
@@ -58,6 +59,7 @@ def from_pretrained(
     ):
         config = read_config(folder, options)
         cls = find_class(folder, config, model_class, options)
+        options.pop("code_revision", None)  # an auto class's option, which a model's class would refuse
         loading = _Loading(store, name if version else find_weights(name, config, options), version)
         try:
             result = loading.through(cls).from_pretrained(folder, dtype=dtype, **options)
@@ -75,10 +77,10 @@ class _Loading:
     """Opens the files when transformers asks for them, which is once it has fetched them all."""
 
     origin: Checkpoint
+    _trace: Trace
 
     def __init__(self, store: Store, path: str, version: str | None) -> None:
         self._store, self._path, self._version = store, path, version
-        self._trace: Trace | None = None
 
     def through(self, cls: Any) -> Any:
         """Return a class whose `from_pretrained` builds a `cls`, but loads it from here."""
@@ -91,7 +93,7 @@ class _Loading:
         return type(cls)(cls.__name__, (cls,), members)
 
     def close(self) -> None:
-        if self._trace is not None:
+        if hasattr(self, "_trace"):
             self._trace.files.unload()
 
     def _load(self, model: Any, state_dict: Any, files: Any, load_config: Any) -> tuple[Any, None]:
@@ -99,11 +101,13 @@ class _Loading:
         version = self._trace.files.info.version
         if self._version not in (None, version):
             raise ChangedError(f"{self._path} has changed since its config was read: load it again")
+        if self._version is None:
+            check_shards(self._trace.files.info, files, load_config.sharded_metadata)
         self.origin = Checkpoint(self._store, self._path, version)
         return _load(model, self._trace, load_config, self._path), None
 
     def _finalize(self, model: Any, load_config: Any, report: Any) -> Any:
-        return _finalize(model, load_config, report, self._path)
+        return _finalize(model, self._trace, load_config, report, self._path)
 
 
 def load_built(model: Any, trace: Trace, path: str) -> None:
@@ -111,12 +115,13 @@ def load_built(model: Any, trace: Trace, path: str) -> None:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.modeling_utils import LoadStateDictConfig
 
+    refuse_quantized(path, model.config)
     mapping: Any = get_model_conversion_mapping(model)
     load_config = LoadStateDictConfig(pretrained_model_name_or_path=path, dtype=model.dtype, weight_mapping=mapping)
     report = _load(model, trace, load_config, path)
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)  # or its buffers would be left empty
-    _finalize(model, load_config, report, path)
+    _finalize(model, trace, load_config, report, path)
 
 
 def recipes_of(model: nn.Module) -> dict[int, Recipe]:
@@ -127,7 +132,6 @@ def _load(model: Any, trace: Trace, load_config: Any, path: str) -> Any:
     from transformers.core_model_loading import convert_and_load_state_dict_in_model
 
     report, _ = convert_and_load_state_dict_in_model(model, trace.state_dict(), load_config)
-    trace.loaded = True
     # Refuse now, before transformers fills what is missing with random numbers.
     tied = model.all_tied_weights_keys
     outlook = copy.deepcopy(report)
@@ -146,8 +150,23 @@ def _load(model: Any, trace: Trace, load_config: Any, path: str) -> Any:
     return report
 
 
-def _finalize(model: Any, load_config: Any, report: Any, path: str) -> Any:
-    report = model._finalize_model_loading(model, load_config, report)
+def _finalize(model: Any, trace: Trace, load_config: Any, report: Any, path: str) -> Any:
+    def initialise(*args: Any, **kwargs: Any) -> None:
+        trace.initialising = True
+        type(model)._initialize_missing_keys(model, *args, **kwargs)
+        trace.initialising = False
+
+    vars(model)["_initialize_missing_keys"] = initialise
+    try:
+        report = model._finalize_model_loading(model, load_config, report)
+    finally:
+        del model._initialize_missing_keys
+    if trace.spared:
+        warnings.warn(
+            f"the initialiser of {type(model).__name__} overwrites weights that were loaded: they keep the "
+            f"values of {path}, so results may differ from those of transformers",
+            stacklevel=2,
+        )
     outcome = copy.deepcopy(report)
     outcome.missing_keys |= {name for name, p in model.named_parameters() if p.is_meta}
     _refuse_unbound(model, outcome, path)

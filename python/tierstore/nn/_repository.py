@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import ArgumentError, CheckpointError, UnsupportedError
+import torch
+
+from .. import ArgumentError, CheckpointError, Info, UnsupportedError
 
 LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
-_PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "distributed_config", "state_dict")
+_PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "distributed_config", "state_dict")
 
 
 def read_config(name: str, options: Mapping[str, Any]) -> Any:
@@ -31,19 +34,32 @@ def read_config(name: str, options: Mapping[str, Any]) -> Any:
 
     config = options.get("config")
     if not isinstance(config, PreTrainedConfig):
-        trust = options.get("trust_remote_code")
-        config = AutoConfig.from_pretrained(config or name, trust_remote_code=trust, **_locating(options))
+        code = {option: options.get(option) for option in ("trust_remote_code", "code_revision")}
+        try:
+            config = AutoConfig.from_pretrained(config or name, **code, **_locating(options))
+        except OSError as error:
+            if not isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+                raise
+            raise CheckpointError(
+                f"transformers cannot read the config.json of {name} ({error.__context__}): "
+                "save it as JSON, in UTF-8 with no byte-order mark"
+            ) from None
+    refuse_quantized(name, config)
+    return config
+
+
+def refuse_quantized(name: str, config: Any) -> None:
     for part in (config, config.get_text_config(decoder=True)):
         if method := getattr(part, "quantization_config", None):
             method = method.get("quant_method") if isinstance(method, dict) else method.quant_method
             raise _quantized(f"{name} uses {method}")
-    return config
 
 
 def find_class(name: str, config: Any, wanted: Any, options: Mapping[str, Any]) -> Any:
     """Return the class that was asked for, or else the one that saved the checkpoint."""
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.auto_factory import _get_model_class
 
     if isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel):
         return wanted
@@ -51,10 +67,11 @@ def find_class(name: str, config: Any, wanted: Any, options: Mapping[str, Any]) 
     if options.get("trust_remote_code"):
         for auto, reference in getattr(config, "auto_map", {}).items():
             if auto == getattr(wanted, "__name__", None) or str(reference).split(".")[-1] in saved_by:
-                return get_class_from_dynamic_module(reference, name, **_locating(options))
+                revision = options.get("code_revision")
+                return get_class_from_dynamic_module(reference, name, code_revision=revision, **_locating(options))
     for architecture in saved_by:
         if found := getattr(transformers, architecture, None):
-            return found
+            return found if found.config_class is type(config) else _counterpart(found, config)
     autos = (
         transformers.AutoModelForSeq2SeqLM,
         transformers.AutoModelForCausalLM,
@@ -62,9 +79,21 @@ def find_class(name: str, config: Any, wanted: Any, options: Mapping[str, Any]) 
     )
     for auto in [wanted] if wanted else autos:
         if type(config) in getattr(auto, "_model_mapping", ()):
-            found = auto._model_mapping[type(config)]
-            return found[0] if isinstance(found, tuple | list) else found
+            return _get_model_class(config, auto._model_mapping)  # type: ignore[no-untyped-call]
     raise ArgumentError(f"found no class for {name}, a {config.model_type} model: pass one as model_class=")
+
+
+def _counterpart(saved_by: Any, config: Any) -> Any:
+    """Return the class with the same head for the config's own type, which is what an auto class would choose.
+
+    A Mistral with `layer_types` is a Ministral, for one, and only that class heeds them.
+    """
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    tables = (table for name, table in vars(modeling_auto).items() if name.endswith("_MAPPING_NAMES"))
+    found = (table.get(config.model_type) for table in tables if saved_by.__name__ in table.values())
+    return next((getattr(transformers, name) for name in found if isinstance(name, str)), saved_by)
 
 
 def find_weights(name: str, config: Any, options: Mapping[str, Any]) -> str:
@@ -83,6 +112,38 @@ def find_weights(name: str, config: Any, options: Mapping[str, Any]) -> str:
         f"{name} has no {' or '.join(files)}, and pickles such as pytorch_model.bin are not "
         "supported: load the model with transformers, and save_pretrained it as safetensors"
     )
+
+
+def check_shards(info: Info, files: Sequence[str], index: Mapping[str, Any] | None) -> None:
+    """Refuse a checkpoint whose tensors transformers would take from other files than the store does."""
+    from safetensors import safe_open
+
+    if other := sorted(set(map(os.path.realpath, files)) ^ set(map(os.path.realpath, info.files))):
+        raise CheckpointError(
+            f"transformers and tierstore would read different files, such as {other[0]}: "
+            "leave out use_safetensors=False, and keep one set of weights in the folder"
+        )
+    if index is None:
+        return
+
+    def read(file: str, name: str) -> torch.Tensor:
+        with safe_open(file, "pt") as shard:
+            tensor: torch.Tensor = shard.get_tensor(name)
+        return tensor.reshape(-1).view(torch.uint8)
+
+    holders: dict[str, list[str]] = {}
+    for file in files:
+        with safe_open(file, "pt") as shard:
+            for name in shard.keys():  # noqa: SIM118
+                holders.setdefault(name, []).append(file)
+    # The store obeys the index, and transformers takes the last copy.
+    for name, (*earlier, last) in holders.items():
+        for file in earlier:
+            if file.endswith(os.sep + index["weight_map"][name]) and not read(file, name).equal(read(last, name)):
+                raise CheckpointError(
+                    f"the index places {name} in {file}, but transformers would take the other values in {last}: "
+                    "remove the wrong copy"
+                )
 
 
 def _locating(options: Mapping[str, Any]) -> dict[str, Any]:

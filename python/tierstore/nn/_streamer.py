@@ -48,6 +48,7 @@ class Streamer:
         self._resident = False  # whether the last call leased the whole model at once
         self._plan = Plan()
         self._whole = Unit((), [])
+        self._units: list[Unit] = []
         self.budget = top_budget(lender.store)
         self._adopt(make_plan(root, self.budget))
         if lender.model.least_budget > self.budget:
@@ -59,6 +60,7 @@ class Streamer:
         """Take over the calls of the plan's modules."""
         units: list[tuple[Node, Unit | None]] = [(node, None) for node in self._plan.above]
         units += [(node, self._unit(node.weights)) for node in self._plan.units]
+        self._units = [unit for _, unit in units if unit]
         for node, unit in units:
             if (module := node.module()) is not None:
                 vars(module)["_call_impl"] = _Call(module, self, unit)
@@ -156,6 +158,14 @@ class Streamer:
             self._lender.shown.remove(swap)
             for weight in misused:
                 self._lender.revoke(weight)
+            if misused:
+                self._forget_swaps(misused)
+
+    def _forget_swaps(self, revoked: list[Weight]) -> None:
+        """Let go of revoked loans, whose leases would otherwise outlast their views."""
+        for unit in (self._whole, *self._units):
+            if unit.swap and not unit.swap.loans.keys().isdisjoint(revoked):
+                unit.swap = None
 
     def _swap(self, unit: Unit) -> Swap:
         lender = self._lender

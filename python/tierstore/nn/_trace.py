@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import Model, UnsupportedError
 from .._torch import torch_dtype
+from ._placeholder import written_by
 from ._recipe import Call, Read, Recipe, Stack, Transpose, cast, concat
 
 aten = torch.ops.aten
@@ -27,8 +28,17 @@ class Trace:
     """The loading of one checkpoint."""
 
     files: Model
-    # Once loaded, a weight keeps the checkpoint's values whatever an initialiser writes to it.
-    loaded: bool = False
+    # A weight keeps the checkpoint's values whatever an initialiser writes to it. No one else may write.
+    initialising: bool = False
+    spared: bool = False  # whether one tried
+
+    def note_write(self, how: object) -> None:
+        if not self.initialising:
+            raise UnsupportedError(
+                f"changing a weight in place while it loads ({how}) is not supported: load the model "
+                "with transformers, and pass it to tierstore.attach"
+            )
+        self.spared = True
 
     def state_dict(self) -> dict[str, Any]:
         return {name: _Entry(self, name) for name in self.files.info.tensors}
@@ -65,19 +75,25 @@ class Traced(torch.Tensor):
     def make(self) -> torch.Tensor:
         return self.recipe.make(self.trace_of.files)
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not (isinstance(value, Traced) and value.recipe is self.recipe):
+            self.trace_of.note_write("assigning its data")
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         arguments = (args, kwargs or {})
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
         trace = next(tensor.trace_of for tensor in tensors if isinstance(tensor, Traced))
 
-        if func._schema.is_mutable and isinstance(args[0], Traced):
-            if not trace.loaded:
-                raise UnsupportedError(
-                    f"converting a weight in place ({func}) is not supported: load the model "
-                    "with transformers, and pass it to tierstore.attach"
-                )
-            return args[0]
+        for target in written_by(func, *arguments):
+            if isinstance(target, Traced):
+                trace.note_write(func)
+                return target
         if not all(isinstance(tensor, Traced) for tensor in tensors) or _needs_running(func):
             if func is aten.equal.default and all(isinstance(arg, Traced) for arg in args):
                 return _equal(args[0].recipe, args[1].recipe, trace.files)

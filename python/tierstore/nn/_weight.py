@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import Part, Store, UnsupportedError
+from .. import Lease, Part, Store, UnsupportedError
 from .._torch import borrow
 from ._recipe import Recipe
 
@@ -33,6 +33,9 @@ class Leased(torch.nn.Parameter):
         if value is not self:
             raise written(self.weight_name)
 
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.detach().__dlpack__(*args, **kwargs)  # so that the export counts as a view
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.nn.Parameter:
         return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
 
@@ -47,12 +50,20 @@ class Loan:
         self.address = address
         self._storage = self.tensor.untyped_storage()
         self.storage_id: int = self._storage._cdata
+        self._viewers = torch._C._storage_Use_Count(self.storage_id)
+
+    def is_viewed(self) -> bool:
+        return torch._C._storage_Use_Count(self.storage_id) > self._viewers
+
+    def prolong(self, lease: Lease) -> None:
+        """Keep the memory leased until the loan and its last view have gone."""
+        vars(self._storage)["lease"] = lease._share(lease._stream)
 
     def was_written(self) -> bool:
         return self.tensor._version != 0
 
     def revoke(self) -> None:
-        """Make every view that is still about raise, as its memory may soon hold other bytes."""
+        """Make every PyTorch view that is still about raise, as its memory may soon hold other bytes."""
         torch._C._set_storage_data_ptr_access_error_msg(
             self.storage_id,
             f"a view of {self.tensor.weight_name} was kept after its lease ended: keep a clone() of it instead",
