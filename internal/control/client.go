@@ -61,6 +61,11 @@ func (d Dialer) Dial(ctx context.Context, path string) (*Client, error) {
 		dialer: d, stopped: make(chan struct{}), waiting: map[uint64]chan *frame{},
 		conn: newConn(socket.(*net.UnixConn), d.Limits.Answer, d.Limits.Request, d.Limits.Stall),
 	}
+	// Before the reader starts, since it closes the socket as soon as a refusal comes.
+	if err := c.checkServer(); err != nil {
+		c.conn.hangUp(err)
+		return nil, fmt.Errorf("connecting to %s: %w", path, err)
+	}
 	go c.read()
 	if err := c.greet(ctx); err != nil {
 		c.Close()
@@ -83,18 +88,22 @@ func (c *Client) invited() bool {
 	return slices.Contains(c.Server.GIDs, int(st.Gid)) && slices.Contains(append(groups, os.Getegid()), int(st.Gid))
 }
 
-func (c *Client) greet(ctx context.Context) (err error) {
+func (c *Client) checkServer() (err error) {
 	if c.Server, err = peerOf(c.conn.UnixConn); err != nil {
 		return err
 	}
 	if err := c.Server.trust(); err != nil && os.Geteuid() != 0 && !c.invited() {
 		return err
 	}
+	return nil
+}
+
+func (c *Client) greet(ctx context.Context) error {
 	stall := c.dialer.Limits.Stall
 	ctx, cancel := context.WithTimeoutCause(ctx, stall, fmt.Errorf("process %d gave no answer in %v; it may be stopped", c.Server.PID, stall))
 	defer cancel()
 	var w welcome
-	err = c.Call(ctx, helloMethod, c.dialer.Versions, &w)
+	err := c.Call(ctx, helloMethod, c.dialer.Versions, &w)
 	c.Version = w.Version
 	return err
 }

@@ -192,8 +192,10 @@ func TestLimitsOnCallsAndConnections(t *testing.T) {
 	begun, done := make(chan struct{}), make(chan error)
 	path := serve(t, Service{Limits: Limits{Calls: 1, Connections: 1}, Methods: map[string]Method{"wait": waiter(begun, nil)}})
 	c := connect(t, path, Dialer{})
-	_, err := Dialer{Versions: one}.Dial(t.Context(), path)
-	wantError(t, err, ErrLimit, "1 connections")
+	for range 100 { // the refusal races with the hello
+		_, err := Dialer{Versions: one}.Dial(t.Context(), path)
+		wantError(t, err, ErrLimit, "1 connections")
+	}
 	ctx, cancel := context.WithCancel(t.Context())
 	go func() { done <- c.Call(ctx, "wait", nil, nil) }()
 	<-begun
