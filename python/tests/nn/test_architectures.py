@@ -65,6 +65,7 @@ CASES = {
 SHAPES = {"pixel_values": (2, 3, 16, 16), "input_values": (2, 800), "input_features": (2, 8, 16)}
 
 
+@pytest.mark.filterwarnings("error:the initialiser")
 @pytest.mark.parametrize("family", CASES)
 def test_matches_whole_and_in_pieces(family, tmp_path, device, cache):
     head, sizes, names = CASES[family]

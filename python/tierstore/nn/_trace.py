@@ -32,13 +32,13 @@ class Trace:
     initialising: bool = False
     spared: bool = False  # whether one tried
 
-    def note_write(self, how: object) -> None:
+    def note_write(self, target: Traced, how: object) -> None:
         if not self.initialising:
             raise UnsupportedError(
                 f"changing a weight in place while it loads ({how}) is not supported: load the model "
                 "with transformers, and pass it to tierstore.attach"
             )
-        self.spared = True
+        self.spared |= target.is_weight()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: _Entry(self, name) for name in self.files.info.tensors}
@@ -62,18 +62,23 @@ class _Entry:
 class Traced(torch.Tensor):
     trace_of: Trace
     recipe: Recipe
+    views_weight: bool
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, trace: Trace, recipe: Recipe) -> Traced:
+    def __new__(cls, trace: Trace, recipe: Recipe, views_weight: bool = False) -> Traced:
         with torch.inference_mode(False):
             return cls._make_wrapper_subclass(cls, recipe.shape, dtype=recipe.dtype, device=torch.device("cpu"))
 
-    def __init__(self, trace: Trace, recipe: Recipe) -> None:
-        self.trace_of, self.recipe = trace, recipe
+    def __init__(self, trace: Trace, recipe: Recipe, views_weight: bool = False) -> None:
+        self.trace_of, self.recipe, self.views_weight = trace, recipe, views_weight
 
     def make(self) -> torch.Tensor:
         return self.recipe.make(self.trace_of.files)
+
+    def is_weight(self) -> bool:
+        """Tell a parameter, or a view of one, from a value that was computed from it."""
+        return self.views_weight or isinstance(self, torch.nn.Parameter)
 
     @property
     def data(self) -> torch.Tensor:
@@ -82,7 +87,7 @@ class Traced(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if not (isinstance(value, Traced) and value.recipe is self.recipe):
-            self.trace_of.note_write("assigning its data")
+            self.trace_of.note_write(self, "assigning its data")
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -92,7 +97,7 @@ class Traced(torch.Tensor):
 
         for target in written_by(func, *arguments):
             if isinstance(target, Traced):
-                trace.note_write(func)
+                trace.note_write(target, func)
                 return target
         if not all(isinstance(tensor, Traced) for tensor in tensors) or _needs_running(func):
             if func is aten.equal.default and all(isinstance(arg, Traced) for arg in args):
@@ -100,9 +105,10 @@ class Traced(torch.Tensor):
             args, kwargs = tree_map_only(Traced, Traced.make, arguments)
             return func(*args, **kwargs)
 
+        views_weight = func.is_view and args[0].is_weight()
         args, kwargs = tree_map_only(Traced, lambda tensor: tensor.recipe, arguments)
         made = _recognise(func, args, kwargs) or _record(func, args, kwargs)
-        return tree_map_only(Recipe, lambda recipe: Traced(trace, recipe), made)
+        return tree_map_only(Recipe, lambda recipe: Traced(trace, recipe, views_weight), made)
 
 
 def _needs_running(func: Any) -> bool:
