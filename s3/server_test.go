@@ -124,7 +124,8 @@ func start() (*server, error) {
 	return s, nil
 }
 
-// await returns once the server takes writes.
+// await returns once the server has taken a write. Having made its first volume,
+// it holds all further writes until it is 15 seconds old; no flag shortens that.
 func (s *server) await() error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()

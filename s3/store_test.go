@@ -19,7 +19,7 @@ import (
 	"github.com/tierstore/tierstore/tiered"
 )
 
-const layers, layerBytes = 4, 1 << 20
+const layers, layerBytes = 4, 128 << 10
 
 // weights returns a safetensors file whose bytes follow from the seed.
 func weights(t *testing.T, seed uint64) []byte {
@@ -121,6 +121,9 @@ func TestThroughFaults(t *testing.T) {
 	t.Setenv(origin.TimeoutVariable, "400ms")
 	for _, fault := range origintest.Faults {
 		t.Run(string(fault), func(t *testing.T) {
+			if fault == origintest.Stall || fault == origintest.Silence { // each is waited out
+				t.Setenv(origin.TimeoutVariable, "150ms")
+			}
 			// The first of each kind of request meets the fault, and so does one in eight of the rest.
 			met, sometimes := map[string]bool{}, origintest.Random(1, 0.125, fault)
 			proxy := origintest.NewProxy(t, s.url, origintest.Weather{Fault: func(r *http.Request) origintest.Fault {

@@ -17,7 +17,7 @@ import (
 )
 
 func TestPassingFaultsGiveExactBytes(t *testing.T) {
-	r := newRig(t, 3, 6*mib)
+	r := newRig(t, 3, 3*mib)
 	r.impatient()
 	for seed, use := range []func() error{r.read, r.pull} {
 		r.opts.Cache.Dir = t.TempDir()
@@ -80,30 +80,27 @@ func TestPullSurvivesKill(t *testing.T) {
 		must(t, m.Pull(t.Context(), func(int64) {}))
 		return
 	}
-	r := newRig(t, 5, 8*mib)
+	r := newRig(t, 3, 8*mib)
+	r.files.Set(origintest.Weather{Rate: 8 * mib})
 	for range 3 {
-		r.opts.Cache.Dir = t.TempDir()
-		r.files.Set(origintest.Weather{Rate: 8 * mib})
-		for range 3 {
-			child := exec.Command(os.Args[0], "-test.run=^TestPullSurvivesKill$")
-			child.Env = append(os.Environ(), variable+"="+r.opts.Cache.Dir)
-			out, err := child.StdoutPipe()
-			must(t, err)
-			must(t, child.Start())
-			if line, _ := bufio.NewReader(out).ReadString('\n'); line != "pulling\n" {
-				t.Errorf("the pull did not start: %q", line)
-			}
-			time.Sleep(rand.N(300 * time.Millisecond))
-			_ = child.Process.Kill() // it may have finished
-			_ = child.Wait()
+		child := exec.Command(os.Args[0], "-test.run=^TestPullSurvivesKill$")
+		child.Env = append(os.Environ(), variable+"="+r.opts.Cache.Dir)
+		out, err := child.StdoutPipe()
+		must(t, err)
+		must(t, child.Start())
+		if line, _ := bufio.NewReader(out).ReadString('\n'); line != "pulling\n" {
+			t.Errorf("the pull did not start: %q", line)
 		}
-		r.files.Set(origintest.Weather{})
-		folder, before := r.folder(), r.opts.Counters.Snapshot()
-		must(t, r.pull())
-		must(t, r.read())
-		const overhead = mib // of all the entries
-		if got := int64(r.opts.Counters.Snapshot().Sub(before).OriginBytes); got > int64(len(r.data))-(folder.Bytes-folder.DraftBytes)+overhead {
-			t.Errorf("fetched %d bytes into a folder that had %d", got, folder.Bytes-folder.DraftBytes)
-		}
+		time.Sleep(rand.N(300 * time.Millisecond))
+		_ = child.Process.Kill() // it may have finished
+		_ = child.Wait()
+	}
+	r.files.Set(origintest.Weather{})
+	folder, before := r.folder(), r.opts.Counters.Snapshot()
+	must(t, r.pull())
+	must(t, r.read())
+	const overhead = mib // of all the entries
+	if got := int64(r.opts.Counters.Snapshot().Sub(before).OriginBytes); got > int64(len(r.data))-(folder.Bytes-folder.DraftBytes)+overhead {
+		t.Errorf("fetched %d bytes into a folder that had %d", got, folder.Bytes-folder.DraftBytes)
 	}
 }

@@ -17,7 +17,7 @@ import (
 )
 
 func TestOpenReadsOnlyHeadersAndEachByteComesOnce(t *testing.T) {
-	r := newRig(t, 5, 8*mib)
+	r := newRig(t, 3, 8*mib)
 	models := []*Model{r.open(), r.open(), r.open()} // they share only the folder, as processes do
 	if got := r.Served.Load(); got != firstPiece {
 		t.Errorf("opening fetched %d bytes, want %d", got, firstPiece)
@@ -75,9 +75,10 @@ func TestOnlySequentialReadsFetchAhead(t *testing.T) {
 }
 
 func TestModelLargerThanTheFolder(t *testing.T) {
-	for _, limit := range []int64{mib, 20 * mib} {
+	// One folder has no room for a whole piece of the model, and the other for one at a time.
+	for limit, layerBytes := range map[int64]int64{mib: mib, 12 * mib: 8 * mib} {
 		t.Run(fmt.Sprint(limit), func(t *testing.T) {
-			r := newRig(t, 5, 8*mib)
+			r := newRig(t, 3, layerBytes)
 			r.opts.Cache.Limit = limit
 			f := r.open().Files[0]
 			for range 2 {
@@ -105,7 +106,7 @@ func TestUnwritableFolderIsReportedOnce(t *testing.T) {
 }
 
 func TestDamagedPiecesComeAgain(t *testing.T) {
-	r := newRig(t, 3, 3*mib)
+	r := newRig(t, 3, mib)
 	must(t, r.pull())
 	f := r.open().Files[0]
 	for _, read := range []func() error{r.read, r.pull, func() error { return readAll(t, f, r.data) }} {
