@@ -12,7 +12,7 @@ import (
 
 // quickDir returns a folder in memory if there is one, where a fuzzer need not wait for a disk.
 func quickDir(t testing.TB) string {
-	dir, err := os.MkdirTemp("/dev/shm", "tierstore-fuzz")
+	dir, err := os.MkdirTemp("/dev/shm", "tierstore-fuzz") //nolint:usetesting // t.TempDir may be on a disk
 	if err != nil {
 		return t.TempDir()
 	}

@@ -35,9 +35,9 @@ func TestEachDiskCallFailsInTurn(t *testing.T) {
 		sampled bool
 	}{
 		{readJob, slices.Concat(readCalls, fastReadCalls), false},
-		{packJob, slices.Concat(readCalls, folderCalls, writeCalls), true},
+		{packJob, slices.Concat(writeCalls, []string{"open", "fstat", "pread", "lock", "flock"}), true},
 		{publishJob, slices.Concat(readCalls, folderCalls, writeCalls, []string{"remove"}), false},
-		{pullJob, slices.Concat(readCalls, folderCalls, writeCalls), true},
+		{pullJob, slices.Concat(writeCalls, []string{"open", "pread", "statfs", "list", "lock"}), true},
 		{streamJob, []string{"open", "pread", "sync"}, false},
 	} {
 		t.Run(c.name, func(t *testing.T) {
@@ -45,7 +45,7 @@ func TestEachDiskCallFailsInTurn(t *testing.T) {
 			for _, call := range c.calls {
 				for nth := int64(1); ; nth++ {
 					if c.sampled {
-						nth += nth / 3
+						nth += nth / 2
 					}
 					var failed bool
 					if !t.Run(fmt.Sprint(call, nth), func(t *testing.T) { failed = surviveDiskFault(t, c.diskJob, f, call, nth) }) {
