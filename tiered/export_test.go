@@ -17,3 +17,6 @@ func (staysOpen) Close() error { return nil }
 
 // OwnRAM is what this store holds in its own process, even if it is connected.
 func (s *Store) OwnRAM() int64 { return s.counters.RAM.Used() }
+
+// Digest is what a client must show to attach the model.
+func (m *Model) Digest() string { return m.identity() }
