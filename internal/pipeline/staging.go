@@ -1,7 +1,6 @@
 package pipeline
 
 import (
-	"cmp"
 	"context"
 	"math/bits"
 
@@ -30,7 +29,7 @@ func (p *Pipeline) takeChunk(ctx context.Context, turn *Turn, size int64) (*chun
 	entry, err := p.ram.Scratch(ctx, size)
 	if err != nil {
 		ticket.leave()
-		return nil, cmp.Or(context.Cause(ctx), err) // the cause tells an abandoned load from a failed one
+		return nil, err
 	}
 	p.counters.TransientBytesRequested.Add(size)
 	return &chunk{ticket: ticket, entry: entry}, nil
