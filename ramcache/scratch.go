@@ -37,6 +37,13 @@ func (c *Cache) Scratch(ctx context.Context, size int64) (*Entry, error) {
 	return e, nil
 }
 
+// ScratchRoom returns what referenced entries leave of the budget for staging buffers.
+func (c *Cache) ScratchRoom() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.ram.Free() + c.idleBytes + c.ram.Reserved.Load()
+}
+
 func (c *Cache) allocateOrQueue(e *Entry) (*waiter, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -2,6 +2,7 @@ package pipeline
 
 import (
 	"context"
+	"errors"
 
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/ramcache"
@@ -91,7 +92,9 @@ func (u *Upload) Run(ctx context.Context, src *ramcache.Entry, to Destination) (
 	}
 	if !src.Pinned() {
 		l.counters.FallbackDispatches.Inc()
-		return l.Stage(ctx, turn, u.source(mem), to)
+		if last, err := l.stageHeld(ctx, turn, u.source(mem), to); !errors.Is(err, errNoStaging) {
+			return last, err
+		}
 	}
 	if err := ticket.wait(ctx); err != nil {
 		return nil, err
@@ -178,12 +181,38 @@ func (l *Lane) bind(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, 
 // Stage is Move to a destination. It waits on the host for the former users,
 // since a staging chunk must not sit behind somebody's kernel.
 func (l *Lane) Stage(ctx context.Context, turn *Turn, src Source, to Destination) (*vram.Fence, error) {
-	dst, fences, err := l.bind(ctx, turn, to)
+	dst, err := l.vacate(ctx, turn, to)
 	if err != nil {
 		return nil, err
 	}
-	if err := fences.Wait(ctx); err != nil {
+	return l.Move(ctx, turn, src, Target{Len: src.Len(), Device: dst})
+}
+
+func (l *Lane) vacate(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, error) {
+	dst, fences, err := l.bind(ctx, turn, to)
+	if err != nil {
+		return 0, err
+	}
+	return dst, fences.Wait(ctx)
+}
+
+var errNoStaging = errors.New("no room for staging")
+
+// stageHeld is Stage from a RAM entry. Under a budget that has shrunk, staging
+// may be waiting for that very entry's room, so this never waits for staging
+// that is short of room, or paused. The entry is then copied as it is, slowly.
+func (l *Lane) stageHeld(ctx context.Context, turn *Turn, src Source, to Destination) (*vram.Fence, error) {
+	dst, err := l.vacate(ctx, turn, to)
+	if err != nil {
 		return nil, err
 	}
-	return l.Move(ctx, turn, src, Target{Len: src.Len(), Device: dst})
+	if !l.moving.TryRLock() {
+		return nil, errNoStaging
+	}
+	defer l.moving.RUnlock()
+	if l.ram.ScratchRoom() < ChunkFor(l.counters.RAM.Budget()) {
+		return nil, errNoStaging
+	}
+	m := &move{Pipeline: l.Pipeline, turn: turn, src: src, targets: []Target{{Len: src.Len(), Device: dst}}}
+	return m.stageAll(ctx)
 }

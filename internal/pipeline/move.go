@@ -28,8 +28,9 @@ func (p *Pipeline) Move(ctx context.Context, turn *Turn, src Source, targets ...
 			return p.unpackOnHost(ctx, targets[0].Device, src, parcel)
 		})
 	}
-	err := m.stageAll(ctx, packed.Parcels)
-	return m.last, err
+	p.moving.RLock()
+	defer p.moving.RUnlock()
+	return m.stageAll(ctx)
 }
 
 // Fill reads src into a RAM entry.
@@ -102,16 +103,20 @@ func (m *move) readInPlace(piece pack.Parcel) error {
 	return nil
 }
 
-// stageAll takes the source through the ring, a parcel to a chunk if it has any.
-func (m *move) stageAll(ctx context.Context, parcels []pack.Parcel) error {
-	m.moving.RLock()
-	defer m.moving.RUnlock()
-	size, pieces := m.chunkSize(m.src.Len()), parcels
-	if parcels == nil {
+// stageAll takes the source through the ring, a parcel to a chunk if it has any. The caller has read-locked moving.
+func (m *move) stageAll(ctx context.Context) (*vram.Fence, error) {
+	size := m.chunkSize(m.src.Len())
+	var pieces []pack.Parcel
+	if packed, ok := m.src.(Packed); !ok {
 		pieces = cut(m.src.Len(), size)
-	} else if m.MaxParcel() == 0 {
-		return fmt.Errorf("%w: the RAM budget has shrunk", ErrCannotUnpack)
+	} else if pieces = packed.Parcels; m.MaxParcel() == 0 {
+		return nil, fmt.Errorf("%w: the RAM budget has shrunk", ErrCannotUnpack)
 	}
+	err := m.stagePieces(ctx, pieces, size)
+	return m.last, err
+}
+
+func (m *move) stagePieces(ctx context.Context, pieces []pack.Parcel, size int64) error {
 	chunks, ctx := errgroup.WithContext(ctx)
 	for _, piece := range pieces {
 		c, err := m.takeChunk(ctx, m.turn, size)
