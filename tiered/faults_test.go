@@ -129,6 +129,23 @@ func TestReleaseFailsDuringACapture(t *testing.T) {
 	noError(t, l.Release())
 }
 
+func TestAReleaseThatCannotBeMarkedWaitsForItsKernel(t *testing.T) {
+	var failing atomic.Bool
+	r := slotRig(t, 2, 1, vram.SimOptions{Fault: func(call string) error {
+		if call == "Record" && failing.CompareAndSwap(true, false) {
+			return errInjected
+		}
+		return nil
+	}})
+	seen, next, l := newBuffer(t, r.dev, unit), r.another(), r.acquire(layer(0))
+	w, err := l.Tensor(layer(0) + ".weight")
+	noError(t, errors.Join(err, r.dev.Compute(r.stream, 60*time.Millisecond, seen.ptr, w.Ptr, unit)))
+	failing.Store(true)
+	noError(t, l.Release())
+	next.use(layer(1))
+	noError(t, seen.expect(r.stream, r.data[w.Name]))
+}
+
 func TestAFileChangesWhileServed(t *testing.T) {
 	impostor := func(t *testing.T) string {
 		return writeFixture(t, 99, u8("layers.0.weight", unit), u8("layers.1.weight", unit), u8("layers.2.weight", unit)).path

@@ -20,7 +20,7 @@ import (
 )
 
 var (
-	soak      = flag.Duration("soak", 0, "run TestModel or TestSoak for this long, with faults")
+	soak      = flag.Duration("soak", 0, "run TestModel or TestSoak for this long")
 	consumers = flag.Int("consumers", 4, "how many consumers TestModel and TestSoak run at once")
 )
 
@@ -95,7 +95,7 @@ func configOf(seed uint64) config {
 	return config{
 		seed: seed, device: d.name, granule: d.granule, unit: d.unit, connected: mix&1 != 0, pack: mix&2 != 0,
 		roomy: random.IntN(4) == 0, steady: random.IntN(2) == 0,
-		faulty: random.IntN(2) == 0 && *soak > 0,
+		faulty: random.IntN(2) == 0,
 		reads:  []nvme.Mode{nvme.Auto, nvme.NoMap, nvme.Buffered}[random.IntN(3)],
 	}
 }
