@@ -91,9 +91,7 @@ func (c *checker) checkTensor(ctx context.Context, lease *tiered.Lease, t tiered
 			return err
 		}
 		if !bytes.Equal(got, want) {
-			return fmt.Errorf(`tensor "%s" differs from its file at byte %d; unless the file has just changed, `+
-				`the hardware or tierstore is at fault: try --reads buffered or another --device to tell which`,
-				text.Safe(t.Name), r.done+firstDifference(got, want))
+			return mismatchError{t.Name, r.done + firstDifference(got, want)}
 		}
 		r.hash.Write(got)
 		r.done += n
@@ -102,6 +100,16 @@ func (c *checker) checkTensor(ctx context.Context, lease *tiered.Lease, t tiered
 		*r = reading{size: r.size, sum: hex.EncodeToString(r.hash.Sum(nil))}
 	}
 	return nil
+}
+
+type mismatchError struct {
+	tensor string
+	at     int64
+}
+
+func (e mismatchError) Error() string {
+	return fmt.Sprintf(`tensor "%s" differs from its file at byte %d; unless the file has just changed, `+
+		`the hardware or tierstore is at fault: try --reads buffered or another --device to tell which`, text.Safe(e.tensor), e.at)
 }
 
 func firstDifference(a, b []byte) (i int64) {

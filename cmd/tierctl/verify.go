@@ -43,6 +43,9 @@ a plain read of the files. With --json it lists each tensor's SHA-256.`,
 					return err
 				}
 				r, err = verify(cmd.Context(), con, e, files.read)
+				if wrong, ok := errors.AsType[mismatchError](err); ok {
+					err = fmt.Errorf("%s: %w", text.Safe(files.files[files.tensors[wrong.tensor].File].Name()), err)
+				}
 				return errors.Join(err, files.Close())
 			})
 			if err != nil {

@@ -83,7 +83,7 @@ func (h *header) place(start, size, align int64) error {
 	if err := h.checkLength(start, size); err != nil {
 		return err
 	}
-	end, last, unused := start, "", int64(0)
+	end, last, unused := start, (*Tensor)(nil), int64(0)
 	for i := range h.tensors {
 		t := &h.tensors[i]
 		if t.Offset += start; t.Bytes == 0 {
@@ -92,15 +92,15 @@ func (h *header) place(start, size, align int64) error {
 		}
 		switch gap := t.Offset - end; {
 		case gap < 0:
-			return corrupt("tensors %q and %q overlap", last, t.Name)
+			return corrupt("tensors %q and %q overlap", last.Name, t.Name)
 		case gap >= align && h.format == formatGGUF:
 			// GGUF gives no sizes, so this is the only sign that the writer meant another by the type's id.
 			return refuse("download it again or, if a fork of llama.cpp wrote it, use another quantisation",
-				"%d bytes before tensor %q belong to none, so the file is corrupt or its types have other sizes than ggml's", gap, t.Name)
+				"%d bytes between %s and tensor %q belong to none, so the file is corrupt or its types have other sizes than ggml's", gap, describe(last), t.Name)
 		case gap >= align:
 			unused += gap
 		}
-		end, last = t.Offset+t.Bytes, t.Name
+		end, last = t.Offset+t.Bytes, t
 	}
 	if unused > 0 {
 		h.warnings = append(h.warnings, fmt.Sprintf("%d bytes between tensors belong to none and are ignored", unused))
@@ -147,3 +147,11 @@ func repeatedName(tensors []Tensor) (string, bool) {
 }
 
 func summariseText(bytes uint64) string { return fmt.Sprintf("[%d bytes of text]", bytes) }
+
+// describe names what comes before a gap.
+func describe(t *Tensor) string {
+	if t == nil {
+		return "the header"
+	}
+	return fmt.Sprintf("the %s tensor %q", t.DType, t.Name)
+}

@@ -78,11 +78,13 @@ func (l *layout) checkDistinct(tensors []Tensor) error {
 // and checks that all it lists are there. Tensors it does not list are kept, as
 // transformers keeps them.
 func (l *layout) obeyIndex(c *Checkpoint) error {
-	var unlisted []Tensor
+	var unlisted, dropped []Tensor
 	c.Tensors = slices.DeleteFunc(c.Tensors, func(t Tensor) bool {
 		shard, listed := l.index.shardOf[t.Name]
 		if !listed {
 			unlisted = append(unlisted, t)
+		} else if shard != l.files[t.File] {
+			dropped = append(dropped, t)
 		}
 		return listed && shard != l.files[t.File]
 	})
@@ -98,6 +100,10 @@ func (l *layout) obeyIndex(c *Checkpoint) error {
 	if len(unlisted) > 0 {
 		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: the index omits %d of the shards' tensors, such as %q; they are loaded too",
 			l.index.path, len(unlisted), unlisted[0].Name))
+	}
+	if len(dropped) > 0 {
+		c.Warnings = append(c.Warnings, fmt.Sprintf("%s: %d of the shards' tensors, such as %q, are second copies; those that the index names are used, where transformers takes the last",
+			l.index.path, len(dropped), dropped[0].Name))
 	}
 	return l.checkDistinct(unlisted)
 }

@@ -81,7 +81,7 @@ func TestOpenFindsTheModel(t *testing.T) {
 		"variant":             {tree{"unet.safetensors": both, "unet.fp16.safetensors": fileOld}, "", "root", "fp16"},
 		"companion":           {tree{"m.gguf": ggufOf("a", "b"), "mmproj-m.gguf": ggufOf("old")}, "", "m", "mmproj"},
 		"one pulled":          {tree{"m-Q4.gguf": ggufOf("a", "b"), "m-Q8.gguf": lfsPointer}, "", "m-Q4", "m-Q8"},
-		"index decides":       {indexed.with(tree{shard1: safetensorsOf("b", "a")}), "", "root", ""},
+		"index decides":       {indexed.with(tree{shard1: safetensorsOf("b", "a")}), "", "root", "second copies"},
 		"index of the file":   {tree{single: fileA, "more": fileB, theIndex: indexOf("a", single, "b", "more")}, "", "root", ""},
 		"index omits":         {tree{theIndex: indexOf("a", shard1), shard1: both}, "", "root", `"b"`},
 		"split GGUF":          {splitGGUF, "m-00003-of-00003.gguf", "m", ""},

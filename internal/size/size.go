@@ -159,6 +159,8 @@ func parseBytes(text string) (int64, error) {
 	}
 	n := floor(number.Mul(number, new(big.Rat).SetUint64(scale)))
 	switch {
+	case unit == "" && !number.IsInt() && n.Sign() > 0:
+		return 0, errors.New("it has a fraction but no unit")
 	case !n.IsInt64():
 		return 0, fmt.Errorf("it is too large (the most is %d bytes)", int64(math.MaxInt64))
 	case n.Sign() == 0 && number.Sign() > 0:

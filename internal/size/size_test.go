@@ -41,6 +41,7 @@ func TestParseRefuses(t *testing.T) {
 		"longer than":        {strings.Repeat("9", 1<<20), strings.Repeat("9", maxText+1) + "%"},
 		"between":            {"5G%", "5%%"},
 		"less than one byte": {"0.5"},
+		"no unit":            {"1.5"},
 		"too small":          {"0." + strings.Repeat("0", 400) + "1%"},
 	} {
 		for _, text := range texts {
