@@ -50,7 +50,13 @@ func (a *actor) load(ctx context.Context) error {
 	if a.front.models[a.current].CompareAndSwap(nil, m) {
 		return nil
 	}
-	return a.allow(ctx, nil, m.Unload(ctx))
+	// Another consumer was first. Nobody else knows this model, so nobody else would finish a failed Unload.
+	for err = m.Unload(ctx); err != nil && !a.closing.Load(); err = m.Unload(context.WithoutCancel(ctx)) {
+		if err := a.allow(ctx, nil, err); err != nil {
+			return err
+		}
+	}
+	return a.allow(ctx, nil, err)
 }
 
 func (a *actor) acquire(ctx context.Context, m *loaded) error {
