@@ -51,6 +51,19 @@ func TestOpenRemovesDamagedEntries(t *testing.T) {
 	})
 }
 
+func TestDamageIsFoundInEveryStepOfALongRead(t *testing.T) {
+	const size = mappedPiece + 2*acceptStep + 100
+	c := cacheIn(t, t.TempDir(), 0)
+	c.put("k", size)
+	must(t, checkPayload(c.open("k"), payloadOf("k", size)))
+	for _, off := range []int64{0, acceptStep - 1, acceptStep, mappedPiece + acceptStep, size - 101, size - 1} {
+		path := c.put("k", size)
+		e := c.open("k")
+		flip(t, path, sector+off)
+		wantErr(t, e.Read(Span{Dst: make([]byte, size)}), ErrDamaged, path)
+	}
+}
+
 func TestDamageToAnOpenEntryFailsItsReads(t *testing.T) {
 	c := cacheIn(t, t.TempDir(), 0)
 	for _, s := range []Span{

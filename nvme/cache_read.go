@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 	"sync"
 
 	"github.com/zeebo/xxh3"
@@ -19,7 +20,11 @@ var windows = sync.Pool{New: func() any { return new([windowSize]byte) }}
 // Read is [File.Read] on the payload. Every byte is checked before it returns:
 // a bad one removes the entry, and is an [ErrDamaged] from then on.
 func (e *Entry) Read(spans ...Span) error {
-	return e.read(spans, func(dst []byte, off int64) error { return e.file.Read(Span{Dst: dst, Off: off}) })
+	return e.read(spans, func(dst []byte, off int64) (bool, error) {
+		l := load{File: e.file, accept: e.isSound}
+		err := l.run([]Span{{Dst: dst, Off: off}})
+		return l.mappedBytes == int64(len(dst)), err
+	})
 }
 
 // ReadAt is [File.ReadAt] on the payload, checked as Read is.
@@ -28,9 +33,9 @@ func (e *Entry) ReadAt(p []byte, off int64) (int, error) {
 		return 0, io.EOF
 	}
 	n := int(min(int64(len(p)), e.Size()-max(off, 0)))
-	err := e.read([]Span{{Dst: p[:n], Off: off}}, func(dst []byte, off int64) error {
+	err := e.read([]Span{{Dst: p[:n], Off: off}}, func(dst []byte, off int64) (bool, error) {
 		_, err := e.file.ReadAt(dst, off)
-		return err
+		return false, err
 	})
 	switch {
 	case err != nil:
@@ -41,7 +46,13 @@ func (e *Entry) ReadAt(p []byte, off int64) (int, error) {
 	return n, nil
 }
 
-func (e *Entry) read(spans []Span, raw func(dst []byte, off int64) error) error {
+// Align rounds an offset down to where a checksum starts.
+func (e *Entry) Align(off int64) int64 { return off &^ (chunkSize - 1) }
+
+// rawRead reads whole chunks from the file, and reports whether it has checked them on the way.
+type rawRead func(dst []byte, off int64) (checked bool, err error)
+
+func (e *Entry) read(spans []Span, raw rawRead) error {
 	if err := e.damaged.Load(); err != nil {
 		return *err
 	}
@@ -62,7 +73,7 @@ func (e *Entry) read(spans []Span, raw func(dst []byte, off int64) error) error 
 // runs of chunks go straight to the caller's memory and all else through a window.
 type checkedRead struct {
 	*Entry
-	raw    func(dst []byte, off int64) error
+	raw    rawRead
 	window *[windowSize]byte
 	shown  extent // what of the payload is in the window
 }
@@ -112,19 +123,30 @@ func (r *checkedRead) run(dst []byte, off, ahead int64) error {
 	return nil
 }
 
-// chunks reads whole chunks, and checks them where they land.
+// chunks reads whole chunks, and checks them.
 func (r *checkedRead) chunks(dst []byte, off int64) error {
-	if err := r.raw(dst, r.header.payload()+off); err != nil {
+	if checked, err := r.raw(dst, r.header.payload()+off); err != nil || checked {
 		return err
 	}
-	for ; len(dst) > 0; off += chunkSize {
-		n := min(len(dst), chunkSize)
-		if xxh3.Hash(dst[:n]) != le.Uint64(r.sums[off/chunkSize*sumSize:]) {
-			return damage(fmt.Sprintf("the %d bytes at %d fail their checksum", n, off))
-		}
-		dst = dst[n:]
+	if bad := r.firstBadChunk(dst, off); bad.len() > 0 {
+		return damage(fmt.Sprintf("the %d bytes at %d fail their checksum", bad.len(), bad.start))
 	}
 	return nil
+}
+
+// isSound takes whole chunks, at an offset in the file.
+func (e *Entry) isSound(data []byte, off int64) bool {
+	return e.firstBadChunk(data, off-e.header.payload()).len() == 0
+}
+
+func (e *Entry) firstBadChunk(data []byte, off int64) extent {
+	for chunk := range slices.Chunk(data, chunkSize) {
+		if xxh3.Hash(chunk) != le.Uint64(e.sums[off/chunkSize*sumSize:]) {
+			return extent{off, off + int64(len(chunk))}
+		}
+		off += chunkSize
+	}
+	return extent{}
 }
 
 // verify reads the whole payload, and tells progress of each piece from one of several goroutines.

@@ -10,12 +10,14 @@ import (
 const (
 	// mappedPiece bounds one copy, which the garbage collector cannot interrupt.
 	mappedPiece = 2 << 20
+	// acceptStep fits in a core's own cache.
+	acceptStep = 512 << 10
 	// faultAround is how much the kernel maps for one page fault.
 	faultAround = 64 << 10
 )
 
 // readMapped copies s from the mapping, and reports whether every page was there.
-func (f *File) readMapped(s Span) (ok bool) {
+func (l *load) readMapped(s Span) (ok bool) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		r := recover()
@@ -24,31 +26,49 @@ func (f *File) readMapped(s Span) (ok bool) {
 		}
 	}()
 	if !s.strided() || s.Stride <= nearby {
-		return f.copyPieces(s)
+		return l.copyPieces(s)
 	}
 	for len(s.Dst) > 0 {
 		var run Span
 		run, s = s.cut(s.Run)
-		if !f.copyPieces(run) {
+		if !l.copyPieces(run) {
 			return false
 		}
 	}
 	return true
 }
 
-func (f *File) copyPieces(s Span) bool {
+func (l *load) copyPieces(s Span) bool {
 	for len(s.Dst) > 0 {
 		var piece Span
 		piece, s = s.cut(mappedPiece)
 		e := piece.extent()
 		if e.len() > faultAround {
 			// One call in place of many faults. Linux before 5.14 says EINVAL.
-			err := f.sys.populate(f.mapping[e.aligned(pageSize).start:e.end])
+			err := l.sys.populate(l.mapping[e.aligned(pageSize).start:e.end])
 			if err != nil && !errors.Is(err, unix.EINVAL) {
 				return false
 			}
 		}
-		piece.gather(f.mapping[e.start:e.end])
+		if l.accept == nil {
+			piece.gather(l.mapping[e.start:e.end])
+		} else if !l.copyAccepted(piece) {
+			return false
+		}
+	}
+	return true
+}
+
+// copyAccepted shows accept the source, which the copy has just brought into the
+// core's cache. The destination has bypassed that, and would be read from memory again.
+func (l *load) copyAccepted(s Span) bool {
+	for len(s.Dst) > 0 {
+		var step Span
+		step, s = s.cut(acceptStep)
+		src := l.mapping[step.Off:][:step.len()]
+		if copyBytes(step.Dst, src); !l.accept(src, step.Off) {
+			return false
+		}
 	}
 	return true
 }

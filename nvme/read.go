@@ -6,6 +6,12 @@ import "os"
 // names the file; then what the spans hold is undefined. It writes nothing
 // outside them.
 func (f *File) Read(spans ...Span) error {
+	l := load{File: f}
+	return l.run(spans)
+}
+
+func (l *load) run(spans []Span) error {
+	f := l.File
 	f.inUse.RLock()
 	defer f.inUse.RUnlock()
 	if err := f.admit(spans); err != nil {
@@ -15,7 +21,6 @@ func (f *File) Read(spans ...Span) error {
 	defer f.counters.NVMeTime.End()
 	f.prepared.Do(f.prepare)
 
-	l := load{File: f}
 	err := l.readAll(spans)
 	// A change outranks whatever error it caused. It may also have caused none:
 	// past the end of a truncated file, the last page reads as zeros.
@@ -50,6 +55,9 @@ func (f *File) admit(spans []Span) error {
 // load is one call of Read.
 type load struct {
 	*File
+	// accept, if set, sees each stretch that is copied from the mapping, and can have the span read another way.
+	accept func(data []byte, off int64) bool
+
 	prefetched                              bool
 	mappedBytes, directBytes, bufferedBytes int64
 }
