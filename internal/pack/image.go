@@ -118,13 +118,34 @@ func (im *Image) Read(dst []byte, off int64) error {
 	if off < 0 || off > im.Len() || end > im.Len() {
 		return fmt.Errorf("%d bytes at offset %d lie outside the packed image's %d bytes", len(dst), off, im.Len())
 	}
-	i := sort.Search(len(im.Parcels), func(i int) bool { return im.Parcels[i].Off+im.Parcels[i].Len > off })
-	for ; i < len(im.Parcels) && im.Parcels[i].Off < end; i++ {
+	for i := im.parcelAt(off); i < len(im.Parcels) && im.Parcels[i].Off < end; i++ {
 		if err := im.readParcel(im.Parcels[i], im.parts[i], window{dst, off - im.Parcels[i].Off}); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// Align returns the best place, at or shortly before off, to end one Read and start the next.
+// Anywhere else, both would read and check the bytes around it.
+func (im *Image) Align(off int64) int64 {
+	i := im.parcelAt(off)
+	if i == len(im.Parcels) {
+		return off
+	}
+	at := im.Parcels[i].Off + int64(codec.TableSize(im.Parcels[i].Pieces))
+	for _, p := range im.parts[i] {
+		if p.run != nil && at <= off && off < at+p.stored() {
+			start := int64(p.starts()[0])
+			return at + max(p.held.Align(start+off-at)-start, 0)
+		}
+		at += p.padded()
+	}
+	return off
+}
+
+func (im *Image) parcelAt(off int64) int {
+	return sort.Search(len(im.Parcels), func(i int) bool { return im.Parcels[i].Off+im.Parcels[i].Len > off })
 }
 
 // A window is the memory that receives a parcel's bytes from off on, which is negative if it starts before them.

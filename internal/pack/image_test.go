@@ -11,6 +11,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/stats"
 )
 
 func drawRange(t *rapid.T, m *model) Range {
@@ -143,5 +144,29 @@ func TestFailureOfTheModelsFileLosesNothing(t *testing.T) {
 	m.files[0].fault = io.ErrUnexpectedEOF
 	if err := im.Read(make([]byte, im.Len()), 0); !errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, ErrLost) || !s.Complete() {
 		t.Errorf("got %v, complete: %t", err, s.Complete())
+	}
+}
+
+func TestReadsThatMeetWhereAlignSaysShareFewBytes(t *testing.T) {
+	m, counters := mixed(), stats.New(nil)
+	im := m.packed(t, nvme.NewCache(nvme.CacheOptions{Dir: t.TempDir()}, counters)).Image(m.whole(0), largestParcel)
+	bytesRead := func(cut int64) uint64 {
+		before, dst := counters.Snapshot(), make([]byte, im.Len())
+		if err := errors.Join(im.Read(dst[:cut], 0), im.Read(dst[cut:], cut)); err != nil {
+			t.Fatal(err)
+		}
+		return counters.Snapshot().Sub(before).NVMeBytes
+	}
+	whole := bytesRead(0)
+	var wasted, wastedAligned uint64 // the latter only by cuts that stop at a tensor's start
+	for cut := int64(1); cut < im.Len(); cut += im.Len() / 50 {
+		aligned := im.Align(cut)
+		if aligned > cut || aligned <= cut-64<<10 {
+			t.Errorf("a cut at %d moves to %d", cut, aligned)
+		}
+		wasted, wastedAligned = wasted+bytesRead(cut)-whole, wastedAligned+bytesRead(aligned)-whole
+	}
+	if wastedAligned >= wasted/10 {
+		t.Errorf("%d bytes were read twice, against %d without aligning", wastedAligned, wasted)
 	}
 }

@@ -69,14 +69,6 @@ func (l *Lane) Enqueue(turn *Turn, src Source) *Upload {
 	return u
 }
 
-// cut divides raw bytes as parcels divide packed ones.
-func cut(total, size int64) (pieces []pack.Parcel) {
-	for off := int64(0); off < total; off += size {
-		pieces = append(pieces, pack.Parcel{Off: off, Len: min(size, total-off)})
-	}
-	return pieces
-}
-
 // Run waits for the upload's turn and queues it. It keeps src referenced for as
 // long as the device reads it. The fence is as for Move.
 func (u *Upload) Run(ctx context.Context, src *ramcache.Entry, to Destination) (last *vram.Fence, err error) {

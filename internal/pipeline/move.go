@@ -22,7 +22,7 @@ func (p *Pipeline) Move(ctx context.Context, turn *Turn, src Source, targets ...
 	packed, isPacked := src.(Packed)
 	switch {
 	case len(targets) == 0 || targets[0].Host != nil || p.ram == nil && !isPacked:
-		return nil, m.read(ctx, cut(src.Len(), maxRead), m.readInPlace)
+		return nil, m.read(ctx, cutReads(src, 0, src.Len()), m.readInPlace)
 	case p.ram == nil:
 		return nil, m.read(ctx, packed.Parcels, func(parcel pack.Parcel) error {
 			return p.unpackOnHost(ctx, targets[0].Device, src, parcel)
@@ -136,8 +136,8 @@ func (m *move) stage(ctx context.Context, c *chunk, piece pack.Parcel) error {
 	if err != nil {
 		return err
 	}
-	err = m.read(ctx, cut(piece.Len, maxRead), func(part pack.Parcel) error {
-		return m.src.Read(mem[part.Off:][:part.Len], piece.Off+part.Off)
+	err = m.read(ctx, cutReads(m.src, piece.Off, piece.Off+piece.Len), func(part pack.Parcel) error {
+		return m.src.Read(mem[part.Off-piece.Off:][:part.Len], part.Off)
 	})
 	if err != nil {
 		return err

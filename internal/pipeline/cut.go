@@ -1,0 +1,26 @@
+package pipeline
+
+import "github.com/tierstore/tierstore/internal/pack"
+
+// cut divides raw bytes as parcels divide packed ones.
+func cut(total, size int64) (pieces []pack.Parcel) {
+	for off := int64(0); off < total; off += size {
+		pieces = append(pieces, pack.Parcel{Off: off, Len: min(size, total-off)})
+	}
+	return pieces
+}
+
+// cutReads divides a stretch of src into reads. Those of a packed image meet
+// where its checksums do: anywhere else, each takes three trips to the disk.
+func cutReads(src Source, from, to int64) (reads []pack.Parcel) {
+	packed, _ := src.(Packed)
+	image, _ := packed.Source.(*pack.Image)
+	for from < to {
+		end := min(from+maxRead, to)
+		if image != nil && end < to {
+			end = image.Align(end)
+		}
+		reads, from = append(reads, pack.Parcel{Off: from, Len: end - from}), end
+	}
+	return reads
+}
