@@ -205,7 +205,7 @@ func TestFailedMappingLeaksNothing(t *testing.T) {
 }
 
 func TestLargeBufferIsAlignedForHugePages(t *testing.T) {
-	const size = 2*touchShare + 1
+	const size = 2*touchThreads*hugePage + 1
 	c, err := New(Cost(size), nil, stats.New(nil))
 	must(t, err)
 	e := c.Take(1, size)

@@ -14,8 +14,7 @@ import (
 const (
 	hugePage = 2 << 20
 	// One thread clears fresh pages far more slowly than the link moves them,
-	// so a buffer gets a thread for every touchShare bytes, up to touchThreads.
-	touchShare   = 16 << 20
+	// so a buffer gets a thread for every huge page, up to this many.
 	touchThreads = 8
 )
 
@@ -73,7 +72,7 @@ func abandonMemory(mem []byte) error { return unix.Madvise(mem, unix.MADV_DONTNE
 // touch makes mem resident. It faults rather than asking the kernel to populate,
 // which would hold the address space's lock against other threads' mmap.
 func touch(mem []byte) {
-	threads := max(1, min(len(mem)/touchShare, touchThreads, runtime.GOMAXPROCS(0)))
+	threads := max(1, min(len(mem)/hugePage, touchThreads, runtime.GOMAXPROCS(0)))
 	share := len(mem) / threads &^ (hugePage - 1)
 	var wg sync.WaitGroup
 	for i := range threads - 1 {
