@@ -151,23 +151,39 @@ func (s *suite) linkSpeed() (speed float64, err error) {
 	return speed / gigabyte, err
 }
 
+// contender is a figure to measure beside a limit.
+type contender struct {
+	Result
+	measure func() (float64, error)
+}
+
 // compare measures the limit and then the value in each round, and adds the result.
 func (s *suite) compare(r Result, limit, value func() (float64, error)) error {
-	var values, limits, ratios []float64
+	return s.compareAll(limit, contender{r, value})
+}
+
+func (s *suite) compareAll(limit func() (float64, error), contenders ...contender) error {
+	var limits []float64
+	values, ratios := make([][]float64, len(contenders)), make([][]float64, len(contenders))
 	for range s.Rounds {
 		l, err := limit()
 		if err != nil {
 			return err
 		}
-		v, err := value()
-		if err != nil {
-			return err
+		limits = append(limits, l)
+		for i, c := range contenders {
+			v, err := c.measure()
+			if err != nil {
+				return err
+			}
+			values[i], ratios[i] = append(values[i], v), append(ratios[i], v/l)
 		}
-		values, limits, ratios = append(values, v), append(limits, l), append(ratios, v/l)
 	}
-	r.Value, r.Limit, r.Ratio = median(values), median(limits), median(ratios)
-	r.Low, r.High = slices.Min(ratios), slices.Max(ratios)
-	s.add(r)
+	for i, c := range contenders {
+		c.Value, c.Limit, c.Ratio = median(values[i]), median(limits), median(ratios[i])
+		c.Low, c.High = slices.Min(ratios[i]), slices.Max(ratios[i])
+		s.add(c.Result)
+	}
 	return nil
 }
 

@@ -7,6 +7,7 @@ import (
 	"runtime/debug"
 	"time"
 
+	"github.com/tierstore/tierstore/internal/checkpoint/synth"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/tiered"
 )
@@ -73,7 +74,7 @@ func (s *suite) growth(ctx context.Context) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
-	if err := (Llama{Layers: 6, Hidden: 256, Intermediate: 1024, Heads: 4, KVHeads: 4, Vocabulary: 1024}).Write(dir); err != nil {
+	if err := (synth.Llama{Layers: 6, Hidden: 256, Intermediate: 1024, Heads: 4, KVHeads: 4, Vocabulary: 1024}).Write(dir); err != nil {
 		return err
 	}
 	small := &suite{Options: Options{Device: s.Device, Path: dir}, stream: s.stream}

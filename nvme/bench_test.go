@@ -6,6 +6,8 @@ import (
 	"testing"
 
 	"github.com/tierstore/tierstore/stats"
+
+	diskprobe "github.com/tierstore/tierstore/internal/probe"
 )
 
 // BenchmarkFirstLoad opens a file and reads it as the store does: in unaligned
@@ -29,7 +31,7 @@ func BenchmarkFirstLoad(b *testing.B) {
 			for b.Loop() {
 				if c.cold {
 					b.StopTimer()
-					must(b, Evict(path))
+					must(b, diskprobe.Evict(path))
 					b.StartTimer()
 				}
 				f, err := Open(path, c.mode, stats.New(nil))

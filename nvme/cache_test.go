@@ -18,6 +18,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/tierstore/tierstore/stats"
+
+	diskprobe "github.com/tierstore/tierstore/internal/probe"
 )
 
 // testCache keeps all its entries under one kind.
@@ -129,7 +131,7 @@ func TestEntryWrittenInAnyOrderReadsExactly(t *testing.T) {
 		must(t, writers.Wait())
 		committed, err := d.Commit(t.Context(), int64(size))
 		must(t, err)
-		must(t, errors.Join(checkPayload(committed, data), committed.Close(), d.Close(), Evict(committed.Name())))
+		must(t, errors.Join(checkPayload(committed, data), committed.Close(), d.Close(), diskprobe.Evict(committed.Name())))
 
 		e := c.open("../../k")
 		if string(e.Meta()) != "meta" || filepath.Dir(e.Name()) != c.Dir() {

@@ -151,21 +151,3 @@ func (f *File) readError(err error) error {
 	}
 	return &os.PathError{Op: "read", Path: f.name, Err: err}
 }
-
-// Evict drops the file at path from the page cache, for cold benchmarks. The
-// kernel keeps pages that are mapped, so close any File on it first.
-func Evict(path string) error {
-	file, _, err := openRegular(linux{path}, path, 0)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	// Dirty pages cannot be dropped. A read-only filesystem has none, and may refuse to sync.
-	if err := file.Sync(); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EROFS) {
-		return err
-	}
-	if err := unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED); err != nil {
-		return &os.PathError{Op: "evict", Path: path, Err: err}
-	}
-	return nil
-}

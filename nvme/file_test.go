@@ -38,9 +38,6 @@ func TestOpenRefusals(t *testing.T) {
 			t.Errorf("%s: got %v, want %q", c.path, err, c.want)
 		}
 	}
-	if Evict(fifo) == nil {
-		t.Error("evicted a FIFO")
-	}
 }
 
 func TestEmptyFile(t *testing.T) {

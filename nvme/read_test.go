@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	diskprobe "github.com/tierstore/tierstore/internal/probe"
 )
 
 func TestRandomSpansAreExactAndStayInBounds(t *testing.T) {
@@ -31,7 +33,7 @@ func TestRandomSpansAreExactAndStayInBounds(t *testing.T) {
 		for _, mode := range []Mode{Auto, NoMap, Buffered} {
 			t.Run(fmt.Sprintf("%s/mode %d", name, mode), func(t *testing.T) {
 				f := newFixture(t, sys(), mode, size)
-				must(t, Evict(f.Name()))
+				must(t, diskprobe.Evict(f.Name()))
 				rng := rand.New(rand.NewPCG(1, uint64(mode)))
 				for range 60 {
 					s, n := randomSpan(rng, size)
@@ -152,7 +154,7 @@ func TestRealProbesTellColdFromCached(t *testing.T) {
 			if got := f.residency(all); got != cached {
 				t.Errorf("a file just written has residency %d", got)
 			}
-			must(t, Evict(f.Name()))
+			must(t, diskprobe.Evict(f.Name()))
 			if pages, _ := f.sys.mincore(f.mapping); pages > 0 || errors.Is(f.sys.preadNoWait(f.fd, 0), unix.ENOTSUP) {
 				t.Skip("this filesystem keeps its pages, or cannot tell")
 			}
@@ -243,7 +245,7 @@ func TestReadDoesNotAllocate(t *testing.T) {
 		for _, evict := range []bool{false, true} {
 			f := newFixture(t, linux{}, mode, mib)
 			if evict {
-				must(t, Evict(f.Name()))
+				must(t, diskprobe.Evict(f.Name()))
 			}
 			dst := make([]byte, mib-1)
 			if n := testing.AllocsPerRun(20, func() { must(t, f.Read(Span{Dst: dst, Off: 1})) }); n != 0 {

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/origin/origintest"
-	"github.com/tierstore/tierstore/nvme"
+	"github.com/tierstore/tierstore/internal/probe"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -30,7 +30,7 @@ var (
 		fixture: func(t *testing.T) *fixture { return evenLayers(t, 2, 2*unit) },
 		// The first pass finds the file cold, and the second cached.
 		steps: func(r *rig, f *fixture) []func() error {
-			noError(r.t, nvme.Evict(f.path))
+			noError(r.t, probe.Evict(f.path))
 			warm := func() error { _, err := os.ReadFile(f.path); return err }
 			unload := func() error { return r.model.Unload(r.t.Context()) }
 			return []func() error{r.loading(f), r.tryAll, unload, warm, r.loading(f), r.tryAll, unload}

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/bench"
+	"github.com/tierstore/tierstore/internal/checkpoint/synth"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -88,7 +89,7 @@ func parseBenchmarks(list string) ([]string, error) {
 }
 
 func writeBenchModel(con *console, dev vram.Device, dir string) (string, error) {
-	shape, path := bench.Reference(), filepath.Join(dir, "reference")
+	shape, path := synth.Reference(), filepath.Join(dir, "reference")
 	if dev.Info().Name == "sim" {
 		shape.Hidden, shape.Intermediate, path = shape.Hidden/8, shape.Intermediate/8, path+"-small"
 		shape.Vocabulary /= 8
@@ -104,7 +105,7 @@ func writeReference(con *console, dir string) error {
 	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
 		return fmt.Errorf("%s is not empty; name a new folder", text.Safe(dir))
 	}
-	if err := bench.Reference().Write(dir); err != nil {
+	if err := synth.Reference().Write(dir); err != nil {
 		return err
 	}
 	return con.print(writtenReport{dir})

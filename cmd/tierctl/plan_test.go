@@ -10,7 +10,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tierstore/tierstore/bench"
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
 	"github.com/tierstore/tierstore/tiered"
 )
@@ -103,7 +102,7 @@ func TestPlanPredictsARun(t *testing.T) {
 
 func TestPlanKnowsAboutPacking(t *testing.T) {
 	dir := t.TempDir()
-	if err := (bench.Llama{Layers: 8, Hidden: 256, Intermediate: 1024, Heads: 4, KVHeads: 4, Vocabulary: 1024}).Write(dir); err != nil {
+	if err := (synth.Llama{Layers: 8, Hidden: 256, Intermediate: 1024, Heads: 4, KVHeads: 4, Vocabulary: 1024}).Write(dir); err != nil {
 		t.Fatal(err)
 	}
 	args := []string{dir, "--device=sim", "--vram=8MiB", "--ram=64MiB", "--cache-dir", t.TempDir(), "--pack"}

@@ -16,6 +16,23 @@ import (
 // ErrNoDirectIO means that a file's filesystem refuses O_DIRECT.
 var ErrNoDirectIO = errors.New("direct I/O is refused")
 
+// Evict drops a file from the page cache. The kernel keeps pages that are mapped.
+func Evict(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	// Dirty pages cannot be dropped. A read-only filesystem has none, and may refuse to sync.
+	if err := file.Sync(); err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.EROFS) {
+		return err
+	}
+	if err := unix.Fadvise(int(file.Fd()), 0, 0, unix.FADV_DONTNEED); err != nil {
+		return &os.PathError{Op: "evict", Path: path, Err: err}
+	}
+	return nil
+}
+
 // Disk is a way to read: so many threads, each taking the next chunk.
 type Disk struct {
 	Threads int

@@ -1,4 +1,4 @@
-package bench
+package synth
 
 import (
 	"encoding/binary"
@@ -7,8 +7,6 @@ import (
 	"math"
 	"os"
 	"path/filepath"
-
-	"github.com/tierstore/tierstore/internal/checkpoint/synth"
 )
 
 // Llama is the shape of a Llama model.
@@ -38,9 +36,9 @@ func (m Llama) Write(dir string) error {
 	if err := os.WriteFile(filepath.Join(dir, "config.json"), config, 0o644); err != nil {
 		return err
 	}
-	tensors, noise := m.tensors(), synth.Noise(1)
+	tensors, noise := m.tensors(), Noise(1)
 	weights, norms := gaussian(0, 0.02), gaussian(1, 0.02)
-	return synth.Write(filepath.Join(dir, "model.safetensors"), tensors, func(t int, off int64, dst []byte) {
+	return Write(filepath.Join(dir, "model.safetensors"), tensors, func(t int, off int64, dst []byte) {
 		quantiles := weights
 		if len(tensors[t].Shape) == 1 {
 			quantiles = norms
@@ -62,9 +60,9 @@ func gaussian(mean, deviation float64) *[1 << 16]uint16 {
 	return &quantiles
 }
 
-func (m Llama) tensors() (all []synth.Tensor) {
+func (m Llama) tensors() (all []Tensor) {
 	add := func(name string, shape ...int64) {
-		all = append(all, synth.Tensor{Name: name + ".weight", DType: "BF16", Shape: shape})
+		all = append(all, Tensor{Name: name + ".weight", DType: "BF16", Shape: shape})
 	}
 	kv := m.Hidden / m.Heads * m.KVHeads
 	add("model.embed_tokens", m.Vocabulary, m.Hidden)
