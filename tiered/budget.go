@@ -5,8 +5,12 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/tierstore/tierstore/internal/forecast"
+	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/vram"
 )
 
 // SetVRAM changes the VRAM budget. When it returns nil, the driver has all that
@@ -114,4 +118,70 @@ func (s *Store) reapInBackground() {
 			}
 		})
 	}
+}
+
+// leastBudget returns the budget that a store like this one needs to hold so many bytes of blocks.
+func (s *Store) leastBudget(blocks int64) int64 {
+	scratch := s.scratch
+	if s.link != nil {
+		scratch = s.link.lender.Scratch
+	}
+	if scratch == 0 {
+		return blocks
+	}
+	return max(pipeline.WithScratch(blocks, s.dev.Info().Granule), blocks+scratch)
+}
+
+// footprint returns the least budget that holds the leases beside the pins.
+func (s *Store) footprint(leases ...*Lease) int64 {
+	var pinned, leased []*vram.Block
+	for b := range s.pinned {
+		pinned = append(pinned, b.memory)
+	}
+	seen := map[*block]bool{}
+	for _, l := range leases {
+		for g := range l.each {
+			for _, b := range g.blocks {
+				if b.pins == 0 && !seen[b] {
+					seen[b], leased = true, append(leased, b.memory)
+				}
+			}
+		}
+	}
+	return s.pool.FootprintBeside(pinned, leased)
+}
+
+func (s *Store) policyBudget() prefetch.Budget {
+	return forecast.PolicyBudget(s.dev.Info(), s.room(), s.counters.RAM.Budget())
+}
+
+// shareRAM divides what the plan does not keep between staging and the cache.
+// If they overdrew, they would keep unpinning each other's buffers.
+func (s *Store) shareRAM() {
+	if s.ram == nil {
+		return
+	}
+	division := ramDivision{budget: s.counters.RAM.Budget(), roomy: s.policy.Roomy()}
+	if division.kept, division.readAhead = s.policy.PlannedRAM(); division == s.ramDivision {
+		return
+	}
+	s.ramDivision = division
+	rest := division.budget - division.kept
+	staging := rest
+	if !division.roomy {
+		staging /= 3
+	}
+	s.ramStaging = s.pipe.SetRing(staging, division.budget)
+	if division.roomy { // only sleeping models want the cache, and they leave the ring idle
+		s.ramShare = rest - min(s.ramStaging, rest/8)
+	} else {
+		s.ramShare = max(rest-division.readAhead-s.ramStaging, 0)
+	}
+	s.ram.SetShare(s.ramShare)
+}
+
+// ramDivision is what shareRAM goes by.
+type ramDivision struct {
+	budget, kept, readAhead int64
+	roomy                   bool
 }

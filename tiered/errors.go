@@ -3,10 +3,14 @@ package tiered
 import (
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/control"
+	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -36,6 +40,10 @@ var (
 	ErrInvalidCheckpoint = checkpoint.ErrInvalid
 	// ErrChanged is returned when a file has been modified since Load.
 	ErrChanged = nvme.ErrChanged
+	// ErrOrigin is returned when the hub or object store that holds a model fails or
+	// refuses. For an absent model the error also matches [io/fs.ErrNotExist], and
+	// for one that changed since Load, [ErrChanged].
+	ErrOrigin = remote.ErrOrigin
 	// ErrDamaged is returned when published weights fail a checksum as they are
 	// read. They have been removed: unload the model and publish them again.
 	ErrDamaged = nvme.ErrDamaged
@@ -82,3 +90,38 @@ var (
 	errStoreClosed    = fmt.Errorf("the store is %w", ErrClosed)
 	errConsumerClosed = fmt.Errorf("the consumer is %w", ErrClosed)
 )
+
+// leasedError names the outstanding leases that match, if there are any.
+func (s *Store) leasedError(what string, matches func(*Lease) bool) error {
+	var out []*Lease
+	for _, c := range s.consumers {
+		for _, l := range c.leases {
+			if matches(l) {
+				out = append(out, l)
+			}
+		}
+	}
+	if len(out) == 0 {
+		return nil
+	}
+	return fmt.Errorf("%s is %w: %s; release them and try again", what, ErrLeased, describe(out))
+}
+
+func describe(leases []*Lease) string {
+	names := make([]string, len(leases))
+	for i, l := range leases {
+		names[i] = fmt.Sprintf("%s (%s)", l, l.consumer.holder())
+	}
+	return summarize(names)
+}
+
+func quote(name string) string { return `"` + text.Safe(name) + `"` }
+
+// summarize joins the first few of many names.
+func summarize(names []string) string {
+	const most = 6
+	if len(names) > most {
+		names = append(slices.Clip(names[:most]), fmt.Sprintf("and %d more", len(names)-most))
+	}
+	return strings.Join(names, ", ")
+}

@@ -1,7 +1,6 @@
 package tiered
 
 import (
-	"cmp"
 	"context"
 	"errors"
 
@@ -40,17 +39,6 @@ func (s *Store) lost() error {
 		return nil
 	}
 	return context.Cause(s.alive)
-}
-
-// usable is called with s.mu held.
-func (s *Store) usable() error {
-	if s.closed {
-		return errStoreClosed
-	}
-	if s.link != nil {
-		return cmp.Or(s.lost(), s.link.gone())
-	}
-	return s.lost()
 }
 
 // unlessLost drops an error of cleaning up that only repeats that the device is lost.

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/nvme"
@@ -133,4 +134,12 @@ func checkVRAM(dev vram.Device, budget int64) error {
 			ErrArgument, size.Format(budget), size.Format(total), dev.Info().Name)
 	}
 	return err
+}
+
+// reading returns how a store with these options reads checkpoints.
+func (o *Options) reading(alone bool, c *stats.Counters) remote.Options {
+	return remote.Options{
+		Cache:    nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads},
+		Counters: c, Logger: o.Logger, Alone: alone,
+	}
 }

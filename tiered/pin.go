@@ -62,17 +62,6 @@ func (m *Model) Unpin(groups ...string) error {
 	return nil
 }
 
-func (m *Model) orAll(names []string) []string {
-	if len(names) > 0 {
-		return names
-	}
-	all := make([]string, len(m.groups))
-	for i := range m.groups {
-		all[i] = m.groups[i].Name
-	}
-	return all
-}
-
 // whileLoaded brings the groups to the top tier, and calls do with Store.mu held before it lets go of them.
 func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease) error) error {
 	s := m.store

@@ -28,7 +28,7 @@ func TestPlantedFaults(t *testing.T) {
 			"../internal/pipeline/staging.go", "p.after(c.busyUntil,", "p.after(nil,", "wrong bytes|illegal address",
 		},
 		"blocks share their keys in RAM": {
-			"model.go", "s.nextKey += 2", "s.nextKey = (s.nextKey + 2) % 16", "wrong bytes|out of range",
+			"model_load.go", "s.nextKey += 2", "s.nextKey = (s.nextKey + 2) % 16", "wrong bytes|out of range",
 		},
 		"a failed acquire keeps its room": {
 			"acquire.go", "\t\ts.revoke(l)\n", "\t\tl.unlist()\n", "the ledger has",

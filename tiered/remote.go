@@ -2,19 +2,10 @@ package tiered
 
 import (
 	"context"
-	"errors"
 	"fmt"
-
-	"github.com/tierstore/tierstore/internal/origin"
-	"github.com/tierstore/tierstore/internal/origin/remote"
-	"github.com/tierstore/tierstore/nvme"
-	"github.com/tierstore/tierstore/stats"
+	"path"
+	"slices"
 )
-
-// ErrOrigin is returned when the hub or object store that holds a model fails or
-// refuses. For an absent model the error also matches [io/fs.ErrNotExist], and
-// for one that changed since Load, [ErrChanged].
-var ErrOrigin = remote.ErrOrigin
 
 // Pull brings all of a remote model into the cache folder, behind any acquires,
 // and checks the hashes that its origin publishes. For a local model it does
@@ -35,32 +26,31 @@ func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
 	return m.source.remote.Pull(ctx, progress)
 }
 
-// reading returns how a store with these options reads checkpoints.
-func (o *Options) reading(alone bool, c *stats.Counters) remote.Options {
-	return remote.Options{
-		Cache:    nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads},
-		Counters: c, Logger: o.Logger, Alone: alone,
+// SaveFiles copies into dir those files of a remote model that match a pattern,
+// as [path.Match] has them: "config.json", "tokenizer*". They are of the version
+// that Load pinned, and pass through the cache folder, so that a second call
+// works offline. A pattern need not match anything.
+func (m *Model) SaveFiles(ctx context.Context, dir string, patterns ...string) error {
+	ctx, done, err := m.begin(ctx)
+	if err != nil {
+		return err
 	}
-}
-
-func openRemote(ctx context.Context, url string, opts remote.Options) (*source, error) {
-	m, err := remote.Open(ctx, url, opts)
-	if errors.Is(err, origin.ErrURL) {
-		return nil, fmt.Errorf("%w: %w", ErrArgument, err)
-	} else if err != nil {
-		return nil, err
+	defer done()
+	if m.source.remote == nil {
+		return fmt.Errorf("%w: %s was not loaded from a URL; read its files where they are", ErrArgument, quote(m.Name()))
 	}
-	src := newSource(m.Checkpoint)
-	src.remote = m
-	for _, f := range m.Files {
-		src.files = append(src.files, f)
+	if dir == "" || len(patterns) == 0 {
+		return fmt.Errorf(`%w: give a folder, and a pattern such as "*.json"`, ErrArgument)
 	}
-	return src, nil
-}
-
-// endWith makes reads that wait for an origin end with ctx, since they take no context of their own.
-func (src *source) endWith(ctx context.Context) {
-	if src.remote != nil {
-		context.AfterFunc(ctx, func() { src.remote.Cancel(context.Cause(ctx)) })
+	for _, pattern := range patterns {
+		if _, err := path.Match(pattern, ""); err != nil {
+			return fmt.Errorf("%w: the pattern %s has an open bracket or escape", ErrArgument, quote(pattern))
+		}
 	}
+	return m.source.remote.Save(ctx, dir, func(name string) bool {
+		return slices.ContainsFunc(patterns, func(pattern string) bool {
+			matches, _ := path.Match(pattern, name)
+			return matches
+		})
+	})
 }

@@ -165,21 +165,13 @@ func (m *Model) fitting() (names []string) {
 	return names
 }
 
-// SetPriority says whose weights go first when room is needed: those of the
-// lowest priority, which is zero at first. Every model is still served, since
-// any acquire may evict whatever is neither leased nor pinned.
-func (m *Model) SetPriority(priority int) error {
-	s := m.store
-	if s.link != nil {
-		return m.forward(context.Background(), wire.Priority, wire.PriorityParams{Model: m.attachedAs.Model, Priority: priority})
+// warm is Wake for chosen groups.
+func (m *Model) warm(ctx context.Context, groups ...string) error {
+	if len(groups) == 0 {
+		return m.Wake(ctx)
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := m.usable(); err != nil {
-		return err
-	}
-	m.priority = priority
-	m.policy.SetPriority(priority)
-	s.trace.note(func(w *trace.Writer) { w.Priority(m.name, priority) })
-	return nil
+	return m.whileLoaded(ctx, groups, func(l *Lease) error {
+		m.store.trace.note(func(w *trace.Writer) { w.Wake(m.name, namesOf(l.groups)) })
+		return nil
+	})
 }

@@ -1,6 +1,7 @@
 package tiered
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -197,4 +198,26 @@ func (s *Store) Close() error {
 	err = errors.Join(err, s.stopRecording(nil))
 	s.freed = true
 	return errors.Join(err, s.closeDevice())
+}
+
+// enter counts a call that Close must wait for.
+func (s *Store) enter() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := s.usable(); err != nil {
+		return err
+	}
+	s.calls.Add(1)
+	return nil
+}
+
+// usable is called with s.mu held.
+func (s *Store) usable() error {
+	if s.closed {
+		return errStoreClosed
+	}
+	if s.link != nil {
+		return cmp.Or(s.lost(), s.link.gone())
+	}
+	return s.lost()
 }

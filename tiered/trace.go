@@ -5,7 +5,6 @@ import (
 	"io"
 
 	"github.com/tierstore/tierstore/internal/trace"
-	"github.com/tierstore/tierstore/prefetch"
 )
 
 // Record starts writing a trace of the store's use to w, for `tierctl simulate`.
@@ -89,12 +88,4 @@ func (r *recorder) note(write func(*trace.Writer)) {
 	if r.w != nil {
 		write(r.w)
 	}
-}
-
-func namesOf(groups []*prefetch.Group) []string {
-	names := make([]string, len(groups))
-	for i, g := range groups {
-		names[i] = g.Ref.(*group).Name
-	}
-	return names
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/vram"
 )
 
 // maxOvertaken is how often consumers that hold leases may go before a waiter.
@@ -196,47 +195,4 @@ func (s *Store) holders(leases []*Lease) string {
 		return "pins"
 	}
 	return describe(leases)
-}
-
-// footprint returns the least budget that holds the leases beside the pins.
-func (s *Store) footprint(leases ...*Lease) int64 {
-	var pinned, leased []*vram.Block
-	for b := range s.pinned {
-		pinned = append(pinned, b.memory)
-	}
-	seen := map[*block]bool{}
-	for _, l := range leases {
-		for g := range l.each {
-			for _, b := range g.blocks {
-				if b.pins == 0 && !seen[b] {
-					seen[b], leased = true, append(leased, b.memory)
-				}
-			}
-		}
-	}
-	return s.pool.FootprintBeside(pinned, leased)
-}
-
-// leasedError names the outstanding leases that match, if there are any.
-func (s *Store) leasedError(what string, matches func(*Lease) bool) error {
-	var out []*Lease
-	for _, c := range s.consumers {
-		for _, l := range c.leases {
-			if matches(l) {
-				out = append(out, l)
-			}
-		}
-	}
-	if len(out) == 0 {
-		return nil
-	}
-	return fmt.Errorf("%s is %w: %s; release them and try again", what, ErrLeased, describe(out))
-}
-
-func describe(leases []*Lease) string {
-	names := make([]string, len(leases))
-	for i, l := range leases {
-		names[i] = fmt.Sprintf("%s (%s)", l, l.consumer.holder())
-	}
-	return summarize(names)
 }

@@ -3,10 +3,7 @@ package tiered
 import (
 	"context"
 	"errors"
-	"slices"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/vram"
@@ -18,8 +15,6 @@ const (
 	releaseGrace = 500 * time.Microsecond
 	// hitsEvery is how often acquires that needed no call are reported.
 	hitsEvery = 250 * time.Millisecond
-	// exportBatch is small enough that the server exports one batch while the client imports another.
-	exportBatch = 32
 )
 
 // grant is a lease that the server holds for a consumer here. While the server
@@ -186,62 +181,4 @@ func (l *link) enter(lease *Lease, ids []uint64, mayKeep func() bool) error {
 	}
 	lease.list()
 	return nil
-}
-
-// bind maps a lease's blocks where the server says they are. A block that has
-// moved was evicted, so the server has heard that no work here uses its address.
-func (l *link) bind(ctx context.Context, lease *Lease, ids []uint64, where []vram.Location) error {
-	l.mapping.Lock()
-	defer l.mapping.Unlock()
-	if err := lease.model.ctx.Err(); err != nil { // its addresses are about to be freed
-		return context.Cause(lease.model.ctx)
-	}
-	if err := l.adopt(ctx, ids, where); err != nil {
-		return err
-	}
-	for group := range lease.each {
-		if len(where) < len(group.blocks) {
-			return errors.New("the server's answer lacks blocks")
-		}
-		for i, b := range group.blocks {
-			at, err := l.borrower.Bind(b.memory, where[i])
-			if err != nil {
-				return err
-			}
-			b.address.Store(uintptr(at))
-		}
-		where = where[len(group.blocks):]
-	}
-	return nil
-}
-
-// adopt imports the slabs that are new to this process.
-func (l *link) adopt(ctx context.Context, leases []uint64, where []vram.Location) error {
-	var missing []uint64
-	for _, at := range where {
-		if !l.borrower.Has(at.Slab) {
-			missing = append(missing, at.Slab)
-		}
-	}
-	if len(missing) == 0 {
-		return nil
-	}
-	slices.Sort(missing)
-	var adopting errgroup.Group
-	adopting.SetLimit(1)
-	for batch := range slices.Chunk(slices.Compact(missing), exportBatch) {
-		var loans []vram.Loan
-		files, err := l.conn.CallForFiles(ctx, wire.Export, wire.ExportParams{Leases: leases, Slabs: batch}, &loans)
-		if err != nil {
-			return errors.Join(l.explain(err), adopting.Wait())
-		}
-		adopting.Go(func() (err error) {
-			defer closeAll(files)
-			for i := range min(len(loans), len(files)) {
-				err = errors.Join(err, l.borrower.Adopt(loans[i], files[i]))
-			}
-			return err
-		})
-	}
-	return adopting.Wait()
 }

@@ -3,7 +3,6 @@ package tiered
 import (
 	"context"
 
-	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/ramcache"
@@ -35,10 +34,6 @@ func (r *read) wait(ctx context.Context) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-}
-
-func (s *Store) policyBudget() prefetch.Budget {
-	return forecast.PolicyBudget(s.dev.Info(), s.room(), s.counters.RAM.Budget())
 }
 
 // cachesInRAM is false where the device's memory is RAM already.
@@ -141,35 +136,4 @@ func (s *Store) letGo(b *block) {
 	b.entry.Release()
 	s.ramHeld -= ramcache.Cost(b.held.room)
 	b.entry, b.held, b.wantedSoon = nil, cargo{}, false
-}
-
-// shareRAM divides what the plan does not keep between staging and the cache.
-// If they overdrew, they would keep unpinning each other's buffers.
-func (s *Store) shareRAM() {
-	if s.ram == nil {
-		return
-	}
-	division := ramDivision{budget: s.counters.RAM.Budget(), roomy: s.policy.Roomy()}
-	if division.kept, division.readAhead = s.policy.PlannedRAM(); division == s.ramDivision {
-		return
-	}
-	s.ramDivision = division
-	rest := division.budget - division.kept
-	staging := rest
-	if !division.roomy {
-		staging /= 3
-	}
-	s.ramStaging = s.pipe.SetRing(staging, division.budget)
-	if division.roomy { // only sleeping models want the cache, and they leave the ring idle
-		s.ramShare = rest - min(s.ramStaging, rest/8)
-	} else {
-		s.ramShare = max(rest-division.readAhead-s.ramStaging, 0)
-	}
-	s.ram.SetShare(s.ramShare)
-}
-
-// ramDivision is what shareRAM goes by.
-type ramDivision struct {
-	budget, kept, readAhead int64
-	roomy                   bool
 }

@@ -133,14 +133,3 @@ func (l *link) onRecall(m *control.Message) {
 		}
 	})
 }
-
-// giveBack is called with link.mapping held. The server asks only once, so it
-// tries a few times. A slab that it fails to return stays until Close.
-func (l *link) giveBack(slab uint64) bool {
-	for range 3 {
-		if l.borrower.Return(slab) == nil {
-			return true
-		}
-	}
-	return false
-}
