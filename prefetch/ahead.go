@@ -1,6 +1,10 @@
 package prefetch
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/tierstore/tierstore/internal/size"
+)
 
 const (
 	// lookahead is how many steps ahead a cursor looks.
@@ -100,7 +104,7 @@ func typicalBytes(groups []*Group) int64 {
 	for _, g := range groups {
 		sizes = append(sizes, g.bytes)
 	}
-	return typicalSize(sizes)
+	return size.Typical(sizes)
 }
 
 // fetchAhead fetches what g lacks while the claims stay within limit, and reports whether that was all.

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"math"
 	"slices"
+
+	"github.com/tierstore/tierstore/internal/size"
 )
 
 // Home is where a block belongs between its uses.
@@ -143,7 +145,7 @@ func (p *Policy) collectCycles() (groups, typical int64) {
 			}
 		}
 	}
-	return groups, typicalSize(sizes)
+	return groups, size.Typical(sizes)
 }
 
 // periodOf reports whether g is in a live cycle. In a model's first pass, the groups still to come are.
@@ -163,18 +165,4 @@ func (p *Policy) rehome(b *Block, home Home) {
 		b.home = home
 		p.tiers.Rehome(b)
 	}
-}
-
-// typicalSize returns the median of the sizes, leaving out the small fry. It sorts them.
-func typicalSize(sizes []int64) int64 {
-	if len(sizes) == 0 {
-		return 0
-	}
-	var total int64
-	for _, n := range sizes {
-		total += n
-	}
-	slices.Sort(sizes)
-	small, _ := slices.BinarySearch(sizes, total/int64(len(sizes))/4)
-	return sizes[(small+len(sizes)-1)/2]
 }

@@ -72,7 +72,7 @@ func (s *Store) throughRAM(b *block, c cargo, turn *pipeline.Turn) *ramcache.Ent
 
 // readAhead gets b into RAM for a load that will come.
 func (s *Store) readAhead(b *block) bool {
-	if c := b.cargo(); b.entry == nil && s.mayHold(c, s.ramStaging) && !s.hold(b, c, s.ram.Get(b.keyOf(c))) {
+	if c := b.cargo(); b.entry == nil && s.mayHold(c, s.shares.ring) && !s.hold(b, c, s.ram.Get(b.keyOf(c))) {
 		s.fill(b, c, s.ram.Take, s.pipe.NewTurn(false))
 	}
 	b.wantedSoon = b.entry != nil
@@ -81,13 +81,13 @@ func (s *Store) readAhead(b *block) bool {
 
 // mayHold keeps references from filling the budget: staging would wait for them for ever.
 func (s *Store) mayHold(c cargo, staging int64) bool {
-	return s.ramHeld+ramcache.Cost(c.room)+staging <= s.counters.RAM.Budget()
+	return s.shares.held+ramcache.Cost(c.room)+staging <= s.counters.RAM.Budget()
 }
 
 func (s *Store) hold(b *block, c cargo, entry *ramcache.Entry) bool {
 	if entry != nil {
 		b.entry, b.held = entry, c
-		s.ramHeld += ramcache.Cost(c.room)
+		s.shares.held += ramcache.Cost(c.room)
 	}
 	return entry != nil
 }
@@ -134,6 +134,6 @@ func (s *Store) tidyRAM(b *block) {
 
 func (s *Store) letGo(b *block) {
 	b.entry.Release()
-	s.ramHeld -= ramcache.Cost(b.held.room)
+	s.shares.held -= ramcache.Cost(b.held.room)
 	b.entry, b.held, b.wantedSoon = nil, cargo{}, false
 }

@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/internal/ramplan"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/stats"
@@ -152,36 +152,27 @@ func (s *Store) footprint(leases ...*Lease) int64 {
 }
 
 func (s *Store) policyBudget() prefetch.Budget {
-	return forecast.PolicyBudget(s.dev.Info(), s.room(), s.counters.RAM.Budget())
+	return ramplan.PolicyBudget(s.dev.Info(), s.room(), s.counters.RAM.Budget())
 }
 
-// shareRAM divides what the plan does not keep between staging and the cache.
-// If they overdrew, they would keep unpinning each other's buffers.
+// ramShares is how the RAM budget is divided. It is guarded by Store.mu.
+type ramShares struct {
+	claims      ramplan.Claims // that the shares were worked out for
+	ring, cache int64
+	held        int64 // by blocks' references
+}
+
+// shareRAM brings the shares of staging and the cache up to date with the plan.
 func (s *Store) shareRAM() {
 	if s.ram == nil {
 		return
 	}
-	division := ramDivision{budget: s.counters.RAM.Budget(), roomy: s.policy.Roomy()}
-	if division.kept, division.readAhead = s.policy.PlannedRAM(); division == s.ramDivision {
+	claims := ramplan.ClaimsOf(s.policy, s.counters.RAM.Budget())
+	if claims == s.shares.claims {
 		return
 	}
-	s.ramDivision = division
-	rest := division.budget - division.kept
-	staging := rest
-	if !division.roomy {
-		staging /= 3
-	}
-	s.ramStaging = s.pipe.SetRing(staging, division.budget)
-	if division.roomy { // only sleeping models want the cache, and they leave the ring idle
-		s.ramShare = rest - min(s.ramStaging, rest/8)
-	} else {
-		s.ramShare = max(rest-division.readAhead-s.ramStaging, 0)
-	}
-	s.ram.SetShare(s.ramShare)
-}
-
-// ramDivision is what shareRAM goes by.
-type ramDivision struct {
-	budget, kept, readAhead int64
-	roomy                   bool
+	s.shares.claims = claims
+	s.shares.ring, s.shares.cache = claims.Shares()
+	s.pipe.SetRing(s.shares.ring)
+	s.ram.SetShare(s.shares.cache)
 }

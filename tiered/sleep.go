@@ -86,7 +86,7 @@ func (m *Model) readIntoRAM(ctx context.Context) error {
 		return err
 	}
 	var reads []*read
-	room := s.ramShare
+	room := s.shares.cache
 	for i := range m.blocks {
 		b := &m.blocks[i]
 		if b.pins > 0 {

@@ -91,7 +91,10 @@ func (m *Model) status() ModelStatus {
 	status.Bytes, status.VRAMBytes, status.RAMBytes = total.sum(), total[stats.VRAM], total[stats.RAM]
 	for i := range m.groups {
 		g := &m.groups[i]
-		in := m.spread(g, where)
+		var in tierBytes
+		for block, bytes := range m.layout.Pieces(g.Group) {
+			in[where[block]] += bytes
+		}
 		status.Groups[i] = GroupStatus{
 			Name: g.Name, Bytes: in.sum(), VRAMBytes: in[stats.VRAM], RAMBytes: in[stats.RAM],
 			Tier: max(in.slowest(), s.topTier), Expert: g.Expert, Holders: holders[g],
@@ -163,22 +166,6 @@ func (c *Consumer) holder() string {
 		return c.client.process + " consumer " + strconv.Itoa(c.client.consumer)
 	}
 	return "consumer " + strconv.Itoa(c.id)
-}
-
-// spread divides a group's bytes among the tiers of the blocks that they lie in.
-func (m *Model) spread(g *group, where []stats.Tier) (in tierBytes) {
-	step := m.layout.BlockSize
-	for i := range g.Items {
-		for at, end := g.Items[i].Offset, g.Items[i].Offset+g.Items[i].Bytes(); at < end; {
-			block, next := int(at/step), min(end, (at/step+1)*step)
-			if g.Expert {
-				block, next = g.Blocks[0], end
-			}
-			in[where[block]] += next - at
-			at = next
-		}
-	}
-	return in
 }
 
 type tierBytes [stats.NVMe + 1]int64

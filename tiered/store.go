@@ -65,10 +65,7 @@ type Store struct {
 	pinned        map[*block]struct{}
 	pinChanges    uint64
 	nextKey       ramcache.Key
-	ramHeld       int64 // by blocks' references
-	ramDivision   ramDivision
-	ramShare      int64 // the cache's
-	ramStaging    int64 // the ring's
+	shares        ramShares
 	grants        uint64
 	keptOut       bool // clients may be keeping leases
 	firstLoads    int  // under way, if packing

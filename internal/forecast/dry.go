@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 
+	"github.com/tierstore/tierstore/internal/ramplan"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/stats"
@@ -39,7 +40,7 @@ func (m *Model) newDryStore(s Scenario) *dryStore {
 		blocks: make([]dryBlock, len(m.layout.Blocks)),
 		router: rand.New(rand.NewPCG(1, 1)),
 	}
-	d.policy = prefetch.New(PolicyBudget(m.device, m.room(s), s.RAM), d)
+	d.policy = prefetch.New(ramplan.PolicyBudget(m.device, m.room(s), s.RAM), d)
 	d.policy.RAMCost = func(b *prefetch.Block) int64 { return m.travelling(b.Bytes()) }
 	var blocks []*prefetch.Block
 	_, blocks, d.groups = m.layout.Declare(d.policy)

@@ -148,21 +148,11 @@ func (m *Model) traffic(flows []flow) Traffic {
 
 // place divides a group's bytes among the tiers, block by block.
 func (m *Model) place(group int, flows []flow) Group {
-	g, blockSize := &m.layout.Groups[group], m.layout.BlockSize
+	g := &m.layout.Groups[group]
 	var absent, onDisk float64
-	add := func(block int, bytes int64) {
+	for block, bytes := range m.layout.Pieces(g) {
 		absent += flows[block].absent * float64(bytes)
 		onDisk += flows[block].absent * flows[block].fromDisk * float64(bytes)
-	}
-	for _, it := range g.Items {
-		for at, end := it.Offset, it.Offset+it.Bytes(); at < end; {
-			block, next := int(at/blockSize), min((at/blockSize+1)*blockSize, end)
-			if g.Expert {
-				block, next = g.Blocks[0], end
-			}
-			add(block, next-at)
-			at = next
-		}
 	}
 	p := Placement{VRAM: g.Bytes() - int64(absent), RAM: int64(absent) - int64(onDisk), Disk: int64(onDisk)}
 	if m.device.Host {

@@ -3,31 +3,18 @@ package forecast
 import (
 	"context"
 
-	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/internal/ramplan"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/ramcache"
-	"github.com/tierstore/tierstore/stats"
-	"github.com/tierstore/tierstore/vram"
 )
-
-// PolicyBudget returns what a store's policy may plan with. A staging chunk
-// stays out of the plan, and so does all of RAM where that is the device's memory.
-func PolicyBudget(device vram.Info, top, ram int64) prefetch.Budget {
-	if device.Integrated {
-		return prefetch.Budget{Top: top}
-	}
-	return prefetch.Budget{Top: top, RAM: ram - pipeline.ChunkFor(ram)}
-}
 
 // cacheShare returns the RAM left to the cache by the plan and the staging ring, as a store divides it.
 func (d *dryStore) cacheShare() int64 {
 	if d.model.device.Integrated {
 		return 0
 	}
-	kept, readAhead := d.policy.PlannedRAM()
-	rest := d.scenario.RAM - kept
-	ring := pipeline.New(nil, nil, stats.New(nil)).SetRing(rest/3, d.scenario.RAM)
-	return max(rest-readAhead-ring, 0)
+	_, cache := ramplan.ClaimsOf(d.policy, d.scenario.RAM).Shares()
+	return cache
 }
 
 // cacheMissRate estimates how often the disk is read for a block that the plan leaves to the cache.

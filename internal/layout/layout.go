@@ -10,10 +10,12 @@
 package layout
 
 import (
+	"iter"
 	"math/bits"
 	"slices"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/size"
 )
 
 // Alignment is that of every item.
@@ -81,8 +83,8 @@ func New(tensors []checkpoint.Tensor, groups []Group, granule int64) *Layout {
 	dense := l.placeDense(tensors)
 	l.DenseSize = roundUp(dense.Len(), granule)
 	for at := int64(0); at < l.DenseSize; at += l.BlockSize {
-		size := min(l.BlockSize, l.DenseSize-at)
-		l.Blocks = append(l.Blocks, Block{Offset: at, Size: size, Extents: dense.cut(at, at+size)})
+		n := min(l.BlockSize, l.DenseSize-at)
+		l.Blocks = append(l.Blocks, Block{Offset: at, Size: n, Extents: dense.cut(at, at+n)})
 	}
 	for i := range groups {
 		if g := &groups[i]; g.Expert {
@@ -147,35 +149,27 @@ func blockSize(groups []Group, granule int64) int64 {
 			sizes, total = append(sizes, n), total+n
 		}
 	}
-	if len(sizes) == 0 {
-		return granule
+	want := min(max(size.Typical(sizes)/blocksPerGroup, 2*total/maxBlocks, 1), maxBlock)
+	return max(1<<(bits.Len64(uint64(want))-1), granule)
+}
+
+// Pieces yields the block and the size of each stretch of the group's items that lies in one block.
+func (l *Layout) Pieces(g *Group) iter.Seq2[int, int64] {
+	return func(yield func(block int, bytes int64) bool) {
+		for i := range g.Items {
+			it := &g.Items[i]
+			for at, end := it.Offset, it.Offset+it.Bytes(); at < end; {
+				block, next := int(at/l.BlockSize), min((at/l.BlockSize+1)*l.BlockSize, end)
+				if g.Expert {
+					block, next = g.Blocks[0], end
+				}
+				if !yield(block, next-at) {
+					return
+				}
+				at = next
+			}
+		}
 	}
-	slices.Sort(sizes)
-	small, _ := slices.BinarySearch(sizes, total/int64(len(sizes))/4) // norms and the like
-	typical := sizes[(small+len(sizes)-1)/2]
-	size := min(max(typical/blocksPerGroup, 2*total/maxBlocks, 1), maxBlock)
-	return max(1<<(bits.Len64(uint64(size))-1), granule)
 }
 
 func roundUp(n, step int64) int64 { return (n + step - 1) / step * step }
-
-// Derive returns the groups that the tensors' names imply.
-func Derive(tensors []checkpoint.Tensor) ([]Group, error) {
-	derived := checkpoint.Groups(tensors)
-	groups := make([]Group, len(derived))
-	for i, d := range derived {
-		items := make([]Item, len(d.Members))
-		for j, member := range d.Members {
-			t := &tensors[member.Tensor]
-			items[j] = Item{Name: t.Name, Tensor: member.Tensor, Shape: t.Shape, Region: t.Whole()}
-			if member.Sliced {
-				var err error
-				if items[j].Region, items[j].Shape, err = t.Slice(0, member.Index, member.Index+1); err != nil {
-					return nil, err
-				}
-			}
-		}
-		groups[i] = Group{Name: d.Name, Expert: d.Expert, Items: items}
-	}
-	return groups, nil
-}

@@ -84,13 +84,14 @@ func ChunkFor(budget int64) int64 {
 	return 1 << (bits.Len64(uint64(min(max(budget/64, minChunk), maxChunk))) - 1)
 }
 
-// SetRing lets staging use about n bytes of a RAM budget, and returns how many it may really use.
-func (p *Pipeline) SetRing(n, budget int64) int64 {
+// RingFor returns the size of a staging ring that is offered n bytes of a RAM budget.
+func RingFor(n, budget int64) int64 {
 	chunk := ChunkFor(budget)
-	n = min(max(n, 2*chunk), maxChunks*chunk, maxRing) / chunk * chunk
-	p.ring.resize(n)
-	return n
+	return min(max(n, 2*chunk), maxChunks*chunk, maxRing) / chunk * chunk
 }
+
+// SetRing lets staging use n bytes, a size from [RingFor].
+func (p *Pipeline) SetRing(n int64) { p.ring.resize(n) }
 
 // Paused runs do while nothing is being staged, so that it may change the RAM budget.
 func (p *Pipeline) Paused(do func()) {
