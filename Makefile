@@ -9,10 +9,10 @@ ifeq ($(shell golangci-lint version --short 2>/dev/null),$(LINT_VERSION))
 LINTER := golangci-lint
 else
 LINTER := build/tools/$(LINT_VERSION)/golangci-lint
-lint-go: $(LINTER)
+lint-go tools: $(LINTER)
 endif
 
-.PHONY: nvrtc seaweedfs lint-deploy prometheus build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
+.PHONY: tools nvrtc seaweedfs lint-deploy prometheus build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
 # `make build VERSION=v1.2.3` overrides the version that Go takes from Git.
@@ -37,6 +37,9 @@ $(VENV)/.tierstore-requirements: python/tests/requirements.txt
 	touch $@
 
 test: test-go test-c test-python
+
+# What the linters and tests would otherwise fetch as they come to it.
+tools: nvrtc build/tools/deploy/bin/hadolint
 
 # The tests compile the real kernels, and check the embedded PTX against this NVRTC.
 nvrtc:
@@ -72,7 +75,7 @@ build/c/api_test build/c/example: lib
 # As a PIE, tierctl is made of the packages that were compiled for the library.
 test-python: lib venv
 	go build -trimpath -buildmode=pie -o build/pie/ ./cmd/tierctl
-	TIERCTL=build/pie/tierctl $(PYTHON) -m pytest
+	TIERCTL=build/pie/tierctl $(PYTHON) -m pytest $(PYTEST)
 
 lint: lint-go lint-python
 
