@@ -21,7 +21,10 @@ func (c *Consumer) Acquire(ctx context.Context, m *Model, groups ...string) (*Le
 	if l.groups, err = m.resolve(l.fewGroups[:0], c.store, groups); err != nil {
 		return nil, err
 	}
-	if err := l.acquire(ctx); err != nil {
+	if ctx.Err() != nil {
+		return nil, context.Cause(ctx)
+	}
+	if err := c.store.placer.acquire(ctx, l); err != nil {
 		return nil, err
 	}
 	return l, nil
@@ -32,22 +35,20 @@ func (c *Consumer) Acquire(ctx context.Context, m *Model, groups ...string) (*Le
 func (c *Consumer) TryAcquire(m *Model, groups ...string) *Lease {
 	l, s := &Lease{consumer: c, model: m}, c.store
 	var err error
-	if l.groups, err = m.resolve(l.fewGroups[:0], s, groups); err != nil {
+	if l.groups, err = m.resolve(l.fewGroups[:0], s, groups); err != nil || !s.placer.tryAcquire(l) {
 		return nil
 	}
-	if s.link != nil {
-		if kept, _ := s.link.acquireKept(l); !kept {
-			return nil
-		}
-		return l
-	}
+	return l
+}
+
+func (s local) tryAcquire(l *Lease) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.usable(m) != nil || len(s.waiters) > 0 || !l.resident() || !s.grant(l) {
-		return nil
+	if l.consumer.usable(l.model) != nil || len(s.waiters) > 0 || !l.resident() || !s.grant(l) {
+		return false
 	}
-	c.advance()
-	return l
+	l.consumer.advance()
+	return true
 }
 
 func (l *Lease) resident() bool {
@@ -61,14 +62,8 @@ func (l *Lease) resident() bool {
 	return true
 }
 
-func (l *Lease) acquire(ctx context.Context) error {
-	c, s := l.consumer, l.consumer.store
-	if ctx.Err() != nil {
-		return context.Cause(ctx)
-	}
-	if s.link != nil {
-		return s.link.acquire(ctx, l)
-	}
+func (s local) acquire(ctx context.Context, l *Lease) error {
+	c := l.consumer
 	s.mu.Lock()
 	if err := c.usable(l.model); err != nil {
 		s.mu.Unlock()
@@ -175,6 +170,10 @@ func (l *Lease) unlist() {
 	last := len(c.leases) - 1
 	c.leases[l.index], c.leases[last].index = c.leases[last], l.index
 	c.leases[last], c.leases = nil, c.leases[:last]
+	if last == 0 && c.emptied != nil {
+		close(c.emptied)
+		c.emptied = nil
+	}
 }
 
 // await waits until the lease's loads are queued, and orders the consumer's stream after them.

@@ -69,7 +69,7 @@ func (t tiers) Rehome(pb *prefetch.Block) { t.tidyRAM(pb.Ref.(*block)) }
 type fetcher struct{ *Consumer }
 
 func (f fetcher) Place(pb *prefetch.Block) bool {
-	if f.packing {
+	if f.compact {
 		return f.store.pool.TakePacked(pb.Ref.(*block).memory)
 	}
 	return f.store.pool.Take(pb.Ref.(*block).memory, f.stream)

@@ -28,12 +28,10 @@ type read struct {
 }
 
 func (r *read) wait(ctx context.Context) error {
-	select {
-	case <-r.done:
-		return r.err
-	case <-ctx.Done():
-		return context.Cause(ctx)
+	if err := awaitClosed(ctx, r.done); err != nil {
+		return err
 	}
+	return r.err
 }
 
 // cachesInRAM is false where the device's memory is RAM already.

@@ -9,7 +9,6 @@ import (
 	"github.com/tierstore/tierstore/internal/ramplan"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/prefetch"
-	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -24,9 +23,10 @@ func (s *Store) SetVRAM(ctx context.Context, budget int64) error {
 		return err
 	}
 	defer s.calls.Done()
-	if s.link != nil {
-		return s.link.setBudget(ctx, stats.VRAM, budget)
-	}
+	return s.placer.setVRAM(ctx, budget)
+}
+
+func (s local) setVRAM(ctx context.Context, budget int64) error {
 	if err := checkVRAM(s.dev, budget); err != nil || s.ram == nil {
 		return err
 	}
@@ -43,9 +43,10 @@ func (s *Store) SetRAM(ctx context.Context, budget int64) error {
 	if err := checkRAM(budget); err != nil {
 		return err
 	}
-	if s.link != nil {
-		return s.link.setBudget(ctx, stats.RAM, budget)
-	}
+	return s.placer.setRAM(ctx, budget)
+}
+
+func (s local) setRAM(ctx context.Context, budget int64) error {
 	if s.ram == nil {
 		return s.setTop(ctx, budget)
 	}
@@ -65,7 +66,7 @@ func (s *Store) setTop(ctx context.Context, budget int64) error {
 		s.awaitKept(ctx)
 	}
 	s.mu.Lock()
-	if needed := s.footprint() + s.scratch; needed > budget {
+	if needed := s.footprint() + s.decodeScratch; needed > budget {
 		defer s.mu.Unlock()
 		return &TooLargeError{Tier: strings.ToUpper(s.topTier.String()), Budget: budget, Needed: needed, what: "what is pinned, with packing's scratch memory if that is on,", pinned: len(s.pinned) > 0}
 	}
@@ -96,7 +97,7 @@ func (s *Store) setTop(ctx context.Context, budget int64) error {
 }
 
 // room returns what the top tier has for blocks.
-func (s *Store) room() int64 { return s.top.Budget() - s.scratch }
+func (s *Store) room() int64 { return s.top.Budget() - s.decodeScratch }
 
 // drain evicts down to a budget that has shrunk.
 func (s *Store) drain() {
@@ -120,12 +121,11 @@ func (s *Store) reapInBackground() {
 	}
 }
 
+func (s local) scratch() int64 { return s.decodeScratch }
+
 // leastBudget returns the budget that a store like this one needs to hold so many bytes of blocks.
 func (s *Store) leastBudget(blocks int64) int64 {
-	scratch := s.scratch
-	if s.link != nil {
-		scratch = s.link.lender.Scratch
-	}
+	scratch := s.placer.scratch()
 	if scratch == 0 {
 		return blocks
 	}

@@ -52,11 +52,7 @@ func connect(ctx context.Context, socket string, openLike func(vram.Info) (vram.
 	return s, nil
 }
 
-// link is a connected store's way to its server.
-//
-// The rest of such a store is an ordinary one that places nothing: it has the
-// models' headers, layouts and addresses, and does the copying and publishing.
-// What decides where weights live is forwarded.
+// link is a connected store's way to its server, and its placer.
 type link struct {
 	socket   string
 	conn     *control.Client
@@ -98,7 +94,7 @@ func (l *link) openStore(ctx context.Context, openLike func(vram.Info) (vram.Dev
 	if err != nil {
 		return nil, errors.Join(err, dev.Close())
 	}
-	s.link, s.closeDevice = l, dev.Close
+	s.placer, s.closeDevice = l, dev.Close
 	l.mapping.Lock()
 	defer l.mapping.Unlock()
 	l.store, l.borrower = s, vram.NewBorrower(dev)
@@ -140,7 +136,6 @@ func (l *link) explain(err error) error {
 // notify drops errors: one means that the connection has ended, which the next call reports.
 func (l *link) notify(name string, body any) { _ = l.conn.Notify(name, body) }
 
-// close is for a store whose models are all unloaded.
 func (l *link) close() (err error) {
 	l.mu.Lock()
 	l.closed = true

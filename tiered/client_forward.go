@@ -3,10 +3,7 @@ package tiered
 import (
 	"context"
 	"errors"
-	"io"
-	"os"
 	"strconv"
-	"sync"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/stats"
@@ -22,7 +19,6 @@ func (l *link) attach(ctx context.Context, m *Model, opts LoadOptions) error {
 	return err
 }
 
-// detach is for a model that has no lease out.
 func (l *link) detach(ctx context.Context, m *Model) (err error) {
 	if err := l.giveUp(ctx, func(g *grant) bool { return g.model == m }); err != nil {
 		return err
@@ -39,15 +35,15 @@ func (l *link) detach(ctx context.Context, m *Model) (err error) {
 
 // forward has the server do what changes where a model's weights are. It first
 // reports the releases under way, which the caller takes for done.
-func (m *Model) forward(ctx context.Context, method string, params any) error {
-	s := m.store
+func (l *link) forward(ctx context.Context, m *Model, method string, params any) error {
+	s := l.store
 	s.mu.Lock()
 	err := m.usable()
 	s.mu.Unlock()
 	if err != nil {
 		return err
 	}
-	return s.link.settled(ctx, method, params)
+	return l.settled(ctx, method, params)
 }
 
 func (l *link) settled(ctx context.Context, method string, params any) error {
@@ -57,55 +53,38 @@ func (l *link) settled(ctx context.Context, method string, params any) error {
 	return l.call(ctx, method, params, nil)
 }
 
+func (l *link) pin(ctx context.Context, m *Model, groups []string) error {
+	return l.forward(ctx, m, wire.Pin, m.target(groups))
+}
+
+func (l *link) unpin(m *Model, groups []string) error {
+	return l.forward(context.Background(), m, wire.Unpin, m.target(groups))
+}
+
+func (l *link) sleep(ctx context.Context, m *Model, to stats.Tier) error {
+	return l.forward(ctx, m, wire.Sleep, wire.SleepParams{Attached: m.attachedAs.Model, To: to})
+}
+
+func (l *link) wake(ctx context.Context, m *Model) error {
+	return l.forward(ctx, m, wire.Wake, m.target(nil))
+}
+
+func (l *link) setPriority(m *Model, priority int) error {
+	return l.forward(context.Background(), m, wire.Priority, wire.PriorityParams{Model: m.attachedAs.Model, Priority: priority})
+}
+
+func (l *link) pack(ctx context.Context, m *Model, _ func(int64)) error {
+	return l.forward(ctx, m, wire.Pack, m.attachedAs.Model)
+}
+
+func (l *link) setVRAM(ctx context.Context, budget int64) error {
+	return l.settled(ctx, wire.Budget, wire.BudgetParams{VRAM: strconv.FormatInt(budget, 10)})
+}
+
+func (l *link) setRAM(ctx context.Context, budget int64) error {
+	return l.settled(ctx, wire.Budget, wire.BudgetParams{RAM: strconv.FormatInt(budget, 10)})
+}
+
 func (m *Model) target(groups []string) wire.Target {
 	return wire.Target{Attached: m.attachedAs.Model, Groups: groups}
-}
-
-func (l *link) setBudget(ctx context.Context, tier stats.Tier, budget int64) error {
-	text := strconv.FormatInt(budget, 10)
-	if tier == stats.VRAM {
-		return l.settled(ctx, wire.Budget, wire.BudgetParams{VRAM: text})
-	}
-	return l.settled(ctx, wire.Budget, wire.BudgetParams{RAM: text})
-}
-
-// stats returns the server's figures or, if it has gone, the last that it gave.
-func (l *link) stats(reset bool) stats.Snapshot {
-	l.reportHits()
-	var now stats.Snapshot
-	err := l.call(context.Background(), wire.Stats, wire.StatsParams{Reset: reset}, &now)
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if err == nil {
-		l.lastStats = now
-	}
-	return l.lastStats
-}
-
-func (l *link) status() (status Status) {
-	l.reportHits()
-	if l.call(context.Background(), wire.Status, nil, &status) != nil {
-		return Status{Device: l.lender.Device, Stats: l.stats(false)}
-	}
-	return status
-}
-
-// record has the server write to a file, since it must not wait for w, and copies that at the end.
-func (l *link) record(w io.Writer) (stop func() error, err error) {
-	file, err := os.CreateTemp("", "tierstore-trace-")
-	if err != nil {
-		return nil, err
-	}
-	if err := errors.Join(os.Remove(file.Name()), l.call(context.Background(), wire.StartTrace, nil, nil, file)); err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	stop = sync.OnceValue(func() error {
-		err := l.call(context.Background(), wire.StopTrace, nil, nil)
-		_, copyErr := io.Copy(w, io.NewSectionReader(file, 0, 1<<62))
-		return errors.Join(err, copyErr, file.Close())
-	})
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.stopTrace = stop
-	return stop, nil
 }

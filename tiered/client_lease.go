@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -30,7 +31,6 @@ type grant struct {
 	released chan struct{} // made when its last use ends, and closed when the server has been told
 }
 
-// acquire is Lease.acquire on a connected store.
 func (l *link) acquire(ctx context.Context, lease *Lease) error {
 	c, s := lease.consumer, l.store
 	if ok, err := l.acquireKept(lease); ok || err != nil {
@@ -40,9 +40,8 @@ func (l *link) acquire(ctx context.Context, lease *Lease) error {
 		return err
 	}
 	defer s.calls.Done()
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(lease.model.ctx, func() { cancel(context.Cause(lease.model.ctx)) })()
+	ctx, done := endingWith(ctx, lease.model.ctx)
+	defer done()
 
 	// The server counts a lease as held until it hears otherwise, so a host
 	// that ran far ahead of its stream would make it evict everything.
@@ -57,6 +56,11 @@ func (l *link) acquire(ctx context.Context, lease *Lease) error {
 		}
 	}
 	return err
+}
+
+func (l *link) tryAcquire(lease *Lease) bool {
+	kept, _ := l.acquireKept(lease)
+	return kept
 }
 
 // acquireKept serves a lease from kept grants, if they cover it.
@@ -116,12 +120,13 @@ func (l *Lease) use() wire.Use {
 	return use
 }
 
-func (l *link) hint(ctx context.Context, hinted *Lease) error {
+func (l *link) hint(ctx context.Context, c *Consumer, m *Model, groups []*prefetch.Group) error {
+	hinted := &Lease{consumer: c, model: m, groups: groups} // never granted
 	l.store.mu.Lock()
-	err := hinted.consumer.usable(hinted.model)
+	err := c.usable(m)
 	l.store.mu.Unlock()
 	l.mu.Lock()
-	needless := len(hinted.groups) > 0 && hinted.isKept()
+	needless := len(groups) > 0 && hinted.isKept()
 	l.mu.Unlock()
 	if err != nil || needless {
 		return err

@@ -9,7 +9,7 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
-// release ends a lease's use of its grants, after the work before end, which may be nil.
+// release ends a lease's use of its grants.
 func (l *link) release(lease *Lease, end *vram.Fence) {
 	l.store.mu.Lock()
 	lease.unlist()
@@ -69,10 +69,8 @@ func (l *link) releasing(matches func(*grant) bool) []*grant {
 
 func awaitAll(ctx context.Context, grants []*grant) error {
 	for _, g := range grants {
-		select {
-		case <-g.released:
-		case <-ctx.Done():
-			return context.Cause(ctx)
+		if err := awaitClosed(ctx, g.released); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -88,6 +86,18 @@ func (l *link) awaitGrace(ctx context.Context, c *Consumer) {
 	ctx, cancel := context.WithTimeout(ctx, releaseGrace)
 	defer cancel()
 	_ = l.awaitReleases(ctx, c, 0) // running out of time is the usual end
+}
+
+func (l *link) sync(ctx context.Context, c *Consumer) error {
+	if err := c.awaitStream(ctx); err != nil {
+		return err
+	}
+	return l.awaitReleases(ctx, c, 0)
+}
+
+func (l *link) endConsumer(c *Consumer) {
+	_ = l.giveUp(context.Background(), func(g *grant) bool { return g.consumer == c }) // fails only with its context
+	l.notify(wire.EndConsumer, c.id)
 }
 
 // giveUp stops keeping the grants that match, and waits until those not in use are reported.

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/prefetch"
@@ -27,12 +26,14 @@ type Consumer struct {
 	work    sync.WaitGroup // whatever uses its streams
 	closing sync.Mutex
 
+	kept map[*group]*grant // on a connected store; guarded by link.mu
+
 	// Guarded by Store.mu.
 	cursor    *prefetch.Cursor
-	kept      map[*group]*grant // on a connected store; guarded by link.mu
 	leases    []*Lease
+	emptied   chan struct{} // if not nil, closes when it has no lease left
 	waiting   int
-	packing   bool // for one grant, its blocks take the least room and not the idlest
+	compact   bool // for one grant, its blocks take the least room and not the idlest
 	closed    bool
 	accounted chan struct{} // closes when the latest acquire, and so every one, has been counted
 }
@@ -87,16 +88,17 @@ func (c *Consumer) Prefetch(ctx context.Context, m *Model, groups ...string) err
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
-	if s.link != nil {
-		return s.link.hint(ctx, &Lease{consumer: c, model: m, groups: hinted})
-	}
+	return s.placer.hint(ctx, c, m, hinted)
+}
+
+func (s local) hint(_ context.Context, c *Consumer, m *Model, groups []*prefetch.Group) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := c.usable(m); err != nil {
 		return err
 	}
-	c.cursor.Hint(hinted)
-	s.trace.note(func(w *trace.Writer) { w.Hint(c.id, m.name, groups) })
+	c.cursor.Hint(groups)
+	s.trace.note(func(w *trace.Writer) { w.Hint(c.id, m.name, namesOf(groups)) })
 	c.advance()
 	return nil
 }
@@ -110,36 +112,41 @@ func (c *Consumer) advance() {
 
 // Sync waits for all that is queued on the consumer's stream, and for the store to have counted it.
 func (c *Consumer) Sync(ctx context.Context) error {
-	s := c.store
+	if err := c.enter(); err != nil {
+		return err
+	}
+	defer c.work.Done()
+	return c.store.placer.sync(ctx, c)
+}
+
+func (s local) sync(ctx context.Context, c *Consumer) error {
 	s.mu.Lock()
+	accounted := c.accounted // taken first: a later acquire may lie behind later work
+	s.mu.Unlock()
+	if err := c.awaitStream(ctx); err != nil || accounted == nil {
+		return err
+	}
+	return awaitClosed(ctx, accounted)
+}
+
+// enter counts a call that uses the consumer's streams.
+func (c *Consumer) enter() error {
+	c.store.mu.Lock()
+	defer c.store.mu.Unlock()
 	if c.closed {
-		s.mu.Unlock()
 		return errConsumerClosed
 	}
-	accounted := c.accounted
 	c.work.Add(1)
-	s.mu.Unlock()
-	defer c.work.Done()
+	return nil
+}
 
+// awaitStream waits for the work queued on the consumer's stream so far.
+func (c *Consumer) awaitStream(ctx context.Context) error {
 	end, err := c.stream.Fence()
 	if err != nil {
 		return err
 	}
-	if err := end.Wait(ctx); err != nil {
-		return err
-	}
-	if s.link != nil {
-		return s.link.awaitReleases(ctx, c, 0)
-	}
-	if accounted == nil {
-		return nil
-	}
-	select {
-	case <-accounted:
-		return nil
-	case <-ctx.Done():
-		return context.Cause(ctx)
-	}
+	return end.Wait(ctx)
 }
 
 // Close waits for the work that the consumer's leases covered, and frees what it
@@ -164,10 +171,7 @@ func (c *Consumer) Close() error {
 	s.mu.Unlock()
 
 	c.work.Wait()
-	if s.link != nil {
-		_ = s.link.giveUp(context.Background(), func(g *grant) bool { return g.consumer == c }) // fails only with its context
-		s.link.notify(wire.EndConsumer, c.id)
-	}
+	s.placer.endConsumer(c)
 	if err = c.lane.Close(); c.stream != nil {
 		err = errors.Join(err, c.stream.Close())
 	}

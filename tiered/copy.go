@@ -40,24 +40,16 @@ func (c *Consumer) Copy(ctx context.Context, m *Model, targets ...Target) error 
 		return err
 	}
 	defer done()
-	s.mu.Lock()
-	if c.closed {
-		s.mu.Unlock()
-		return errConsumerClosed
+	if err := c.enter(); err != nil {
+		return err
 	}
-	c.work.Add(1)
-	s.mu.Unlock()
 	defer c.work.Done()
 
 	turn := s.pipe.NewTurn(true)
 	if _, err := s.pipe.Move(ctx, turn, toHost.source, toHost.targets...); err != nil || len(toDevice.targets) == 0 {
 		return err
 	}
-	idle, err := c.stream.Fence()
-	if err != nil {
-		return err
-	}
-	if err := idle.Wait(ctx); err != nil {
+	if err := c.awaitStream(ctx); err != nil {
 		return err
 	}
 	if packed, ok := m.packed(toDevice); ok {

@@ -14,6 +14,10 @@
 //	launch(stream, w.Ptr)
 //	lease.Release() // reused only once stream has passed this point
 //
+// [Connect] gives a Store whose weights belong to another process.
+// [Consumer.Copy] fills an engine's own memory instead of lending, and
+// [Consumer.Publish] stores weights that an engine has made.
+//
 // # Hazards
 //
 // A lease's pointers are valid for work that is queued on its consumer's

@@ -24,10 +24,12 @@ var (
 	ErrNotFound = errors.New("not found")
 	// ErrArgument is returned for options, names or slices that cannot be right.
 	ErrArgument = errors.New("invalid argument")
-	// ErrTooLarge is returned, in a [*TooLargeError], by an acquire that can never fit.
+	// ErrTooLarge is returned, in a [*TooLargeError], by an acquire or pin
+	// that can never fit, and for a budget that the pins do not fit.
 	ErrTooLarge = errors.New("too large for the budget")
 	// ErrBusy is returned to a consumer that holds leases, when only waiting
 	// consumers could make room for more. It should release some and try again.
+	// [Store.Record] returns it while another trace is being recorded.
 	ErrBusy = errors.New("busy")
 	// ErrLeased is returned by a call that outstanding leases keep from finishing. It names them.
 	ErrLeased = errors.New("still leased")
@@ -61,7 +63,7 @@ var (
 	ErrOutOfMemory = vram.ErrOutOfMemory
 )
 
-// TooLargeError says what budget an acquire needs.
+// TooLargeError says what budget a call needs.
 type TooLargeError struct {
 	Tier   string // "VRAM", or "RAM" with the device none
 	Budget int64

@@ -123,11 +123,7 @@ func (l *Lease) ReadAt(ctx context.Context, dst []byte, t Tensor, off int64) err
 	if !l.holds(t) || off < 0 || off > t.Bytes-int64(len(dst)) {
 		return fmt.Errorf("%w: %s has no %d bytes at offset %d of %s", ErrArgument, l, len(dst), off, quote(t.Name))
 	}
-	ready, err := l.consumer.stream.Fence()
-	if err != nil {
-		return err
-	}
-	if err := ready.Wait(ctx); err != nil {
+	if err := l.consumer.awaitStream(ctx); err != nil {
 		return err
 	}
 	return l.consumer.store.pipe.ReadBack(ctx, dst, t.Ptr+vram.Ptr(off))
@@ -164,16 +160,16 @@ func (l *Lease) Release() error {
 	if l.released.Load() {
 		return nil
 	}
-	c, s := l.consumer, l.consumer.store
 	end, err := l.markEnd()
 	if err != nil {
 		return fmt.Errorf("releasing %s: %w", l, err)
 	}
 	l.released.Store(true)
-	if s.link != nil {
-		s.link.release(l, end)
-		return nil
-	}
+	l.consumer.store.placer.release(l, end)
+	return nil
+}
+
+func (s local) release(l *Lease, end *vram.Fence) {
 	if end != nil {
 		for g := range l.each {
 			s.pool.Used(end, g.memory...)
@@ -182,8 +178,7 @@ func (l *Lease) Release() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.revoke(l)
-	c.advance()
-	return nil
+	l.consumer.advance()
 }
 
 // markEnd returns the end of the lease's work, or nil if there can be none left.

@@ -81,6 +81,6 @@ func (s *Store) serveBorrow(_ context.Context, c *control.Session, m *control.Me
 	info := s.dev.Info()
 	return wire.Lender{
 		Device: info.Name, UUID: info.UUID, Granule: info.Granule,
-		CacheDir: s.cache.Dir(), CacheSize: s.opts.CacheSize, Scratch: s.scratch,
+		CacheDir: s.cache.Dir(), CacheSize: s.opts.CacheSize, Scratch: s.decodeScratch,
 	}, nil
 }

@@ -1,8 +1,8 @@
 package tiered
 
 import (
+	"errors"
 	"fmt"
-	"time"
 
 	"github.com/tierstore/tierstore/vram"
 )
@@ -10,10 +10,11 @@ import (
 // maxConsumers bounds the streams that one client can make the server create.
 const maxConsumers = 1024
 
+// standIn acquires for one of a client's consumers. held and ended are guarded by borrower.mu.
 type standIn struct {
 	*Consumer
 	stream vram.StreamID
-	leases int
+	held   int // leases that the client has been told of
 	ended  bool
 }
 
@@ -49,23 +50,29 @@ func (b *borrower) endConsumer(id int) {
 
 // tidyConsumer closes a stand-in once its leases are gone.
 func (b *borrower) tidyConsumer(id int) {
-	if c := b.consumers[id]; c.ended && c.leases == 0 {
+	if c := b.consumers[id]; c.ended && c.held == 0 {
 		delete(b.consumers, id)
 		b.store.borrowers.running.Go(c.close)
 	}
 }
 
 func (c *standIn) close() {
-	for c.Close() != nil && c.stillOpen() { // an acquire that was cancelled is still letting go
-		time.Sleep(time.Millisecond)
+	for errors.Is(c.Close(), ErrLeased) { // an acquire that was cancelled is still letting go
+		c.awaitNoLeases()
 	}
 	if err := c.store.dev.DestroyStream(c.stream); err != nil {
 		c.store.opts.Logger.Warn("ending a client's consumer", "error", err)
 	}
 }
 
-func (c *Consumer) stillOpen() bool {
+func (c *standIn) awaitNoLeases() {
 	c.store.mu.Lock()
-	defer c.store.mu.Unlock()
-	return !c.closed
+	if len(c.leases) == 0 {
+		c.store.mu.Unlock()
+		return
+	}
+	emptied := make(chan struct{})
+	c.emptied = emptied
+	c.store.mu.Unlock()
+	<-emptied
 }

@@ -83,7 +83,7 @@ func (b *borrower) hold(ctx context.Context, id uint64, l *Lease) (keep bool, er
 	for i, part := range leases {
 		b.leases[id+uint64(i)] = part
 	}
-	c.leases += len(leases)
+	c.held += len(leases)
 	return keep, nil
 }
 
@@ -111,7 +111,7 @@ func (b *borrower) release(ids []uint64) {
 		if err := l.Release(); err != nil {
 			b.store.opts.Logger.Warn("releasing for a client", "client", b.name, "error", err)
 		}
-		b.consumers[l.consumer.client.consumer].leases--
+		b.consumers[l.consumer.client.consumer].held--
 		b.tidyConsumer(l.consumer.client.consumer)
 	}
 }

@@ -54,7 +54,7 @@ func (b *borrower) attach(ctx context.Context, p wire.AttachParams[Group]) (wire
 	}
 	b.lastModel++
 	b.models[b.lastModel] = m
-	m.attached++
+	m.clients.attached++
 	return wire.Attached{Model: b.lastModel, Name: m.name}, nil
 }
 
@@ -69,7 +69,7 @@ func (s *Store) loadFor(ctx context.Context, p wire.AttachParams[Group]) (m *Mod
 	if err != nil {
 		return nil, fmt.Errorf("in the server: %w", err)
 	}
-	if m.forClients = true; m.identity() != p.Digest {
+	if m.clients.loadedIt = true; m.identity() != p.Digest {
 		err := fmt.Errorf("the server finds other weights in %s than this process does: both must see the same files at the same paths, unless %w", quote(m.name), ErrChanged)
 		return nil, errors.Join(err, m.Unload(context.WithoutCancel(ctx)))
 	}
@@ -93,7 +93,7 @@ func (m *Model) leave() {
 	s.mu.Lock()
 	idle := m.policy != nil && !m.policy.EverUsed()
 	s.mu.Unlock()
-	if m.attached--; m.attached == 0 && m.forClients && idle {
+	if m.clients.attached--; m.clients.attached == 0 && m.clients.loadedIt && idle {
 		_ = m.Unload(context.Background()) // Close tries again
 	}
 }

@@ -29,15 +29,21 @@ type Model struct {
 	identity func() string // its digest
 
 	attachedAs wire.Attached // on a connected store, in the server
-	// On a server, guarded by Store.attaching.
-	attached   int
-	forClients bool // a client had it loaded
 
-	ctx        context.Context // ends when Unload begins
-	cancel     context.CancelCauseFunc
-	work       sync.WaitGroup // whatever reads its files or fills its memory
-	unloading  sync.Mutex
-	unreserved bool // guarded by unloading
+	// On a server, guarded by Store.attaching.
+	clients struct {
+		attached int
+		loadedIt bool
+	}
+
+	ctx    context.Context // ends when Unload begins
+	cancel context.CancelCauseFunc
+	work   sync.WaitGroup // whatever reads its files or fills its memory
+
+	unloading struct {
+		sync.Mutex
+		unreserved bool
+	}
 
 	// Guarded by Store.mu.
 	policy   *prefetch.Model
@@ -83,11 +89,9 @@ func (m *Model) begin(ctx context.Context) (_ context.Context, done func(), err 
 		return nil, nil, err
 	}
 	m.work.Add(1)
-	ctx, cancel := context.WithCancelCause(ctx)
-	stop := context.AfterFunc(m.ctx, func() { cancel(context.Cause(m.ctx)) })
+	ctx, stop := endingWith(ctx, m.ctx)
 	return ctx, func() {
 		stop()
-		cancel(nil)
 		m.work.Done()
 	}, nil
 }

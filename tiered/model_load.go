@@ -46,9 +46,8 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 		return nil, err
 	}
 	defer s.calls.Done()
-	ctx, cancel := context.WithCancelCause(ctx)
-	defer cancel(nil)
-	defer context.AfterFunc(s.ctx, func() { cancel(context.Cause(s.ctx)) })() // Close must not wait for an origin
+	ctx, done := endingWith(ctx, s.ctx) // Close must not wait for an origin
+	defer done()
 	src, err := openSource(ctx, path, s.opts.reading(opts.Alone, s.counters))
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 		return nil, context.Cause(ctx)
@@ -69,8 +68,8 @@ func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Mode
 		err = m.layOut(opts.Groups)
 	}
 	m.identity = sync.OnceValue(m.digest)
-	if err == nil && s.link != nil {
-		err = s.link.attach(ctx, m, opts)
+	if err == nil {
+		err = s.placer.attach(ctx, m, opts)
 	}
 	if err == nil {
 		m.openPacks(ctx)

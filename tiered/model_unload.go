@@ -34,10 +34,8 @@ func (m *Model) Unload(ctx context.Context) error {
 
 	m.cancel(m.unloadedError())
 	m.forget()
-	if s.link != nil {
-		if err := s.link.detach(ctx, m); err != nil {
-			return err
-		}
+	if err := s.placer.detach(ctx, m); err != nil {
+		return err
 	}
 	for i := range m.blocks {
 		if err := s.pool.Retire(ctx, m.blocks[i].memory); err != nil {
@@ -89,7 +87,7 @@ func (m *Model) forget() {
 		return
 	}
 	for i := range m.groups {
-		s.unpin(&m.groups[i])
+		s.unpinGroup(&m.groups[i])
 	}
 	m.policy.Sleep() // so that no new work starts
 	s.mu.Unlock()
@@ -121,10 +119,10 @@ func (m *Model) abandon() error {
 }
 
 func (m *Model) unreserve() error {
-	if m.base == 0 || m.unreserved {
+	if m.base == 0 || m.unloading.unreserved {
 		return nil
 	}
 	err := m.store.dev.Unreserve(m.base, m.layout.DenseSize)
-	m.unreserved = err == nil
+	m.unloading.unreserved = err == nil
 	return err
 }

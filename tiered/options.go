@@ -110,8 +110,8 @@ func (o *Options) complete(dev vram.Device) error {
 	return errors.Join(checkRAM(o.RAM), checkVRAM(dev, o.VRAM))
 }
 
-func (o *Options) newCache(c *stats.Counters) *nvme.Cache {
-	return nvme.NewCache(nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads}, c)
+func (o *Options) cache() nvme.CacheOptions {
+	return nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads}
 }
 
 func checkRAM(budget int64) error {
@@ -138,8 +138,5 @@ func checkVRAM(dev vram.Device, budget int64) error {
 
 // reading returns how a store with these options reads checkpoints.
 func (o *Options) reading(alone bool, c *stats.Counters) remote.Options {
-	return remote.Options{
-		Cache:    nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads},
-		Counters: c, Logger: o.Logger, Alone: alone,
-	}
+	return remote.Options{Cache: o.cache(), Counters: c, Logger: o.Logger, Alone: alone}
 }

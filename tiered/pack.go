@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
-	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/pipeline"
 )
@@ -26,7 +25,7 @@ func (s *Store) enablePacking() error {
 	if err := s.pipe.EnableUnpacking(s.ctx, scratch, s.cache); err != nil {
 		return err
 	}
-	s.scratch, s.packing = scratch, make(chan struct{}, 1)
+	s.decodeScratch, s.packTurn = scratch, make(chan struct{}, 1)
 	s.calls.Go(func() {
 		if err := s.pipe.AwaitDecoder(s.ctx); errors.Is(err, pipeline.ErrCannotUnpack) && s.ctx.Err() == nil {
 			s.opts.Logger.Warn("moving raw bytes", "cause", err)
@@ -55,12 +54,13 @@ func (m *Model) openPacks(ctx context.Context) {
 
 // Pack packs what the cache folder lacks of the model, at full speed, and returns
 // when the store can use it. It needs [Options.Pack], which without this call
-// packs in the background. progress, if not nil, hears of each further stretch of bytes.
+// packs in the background. progress, if not nil, hears of each further
+// stretch of bytes. On a connected store the server packs, and progress hears nothing.
 func (m *Model) Pack(ctx context.Context, progress func(bytes int64)) error {
-	s := m.store
-	if s.link != nil {
-		return m.forward(ctx, wire.Pack, m.attachedAs.Model)
-	}
+	return m.store.placer.pack(ctx, m, progress)
+}
+
+func (s local) pack(ctx context.Context, m *Model, progress func(bytes int64)) error {
 	if m.packs == nil {
 		return fmt.Errorf("%w: the store was opened without packing; set its pack option", ErrArgument)
 	}

@@ -25,11 +25,11 @@ func (m *Model) packInBackground() {
 	m.packing = true
 	m.work.Go(func() {
 		select {
-		case s.packing <- struct{}{}: // one model at a time
+		case s.packTurn <- struct{}{}: // one model at a time
 		case <-m.ctx.Done():
 			return
 		}
-		defer func() { <-s.packing }()
+		defer func() { <-s.packTurn }()
 		err := s.pipe.AwaitDecoder(m.ctx)
 		if err == nil {
 			err = m.checkRoomToPack()

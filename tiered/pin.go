@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/trace"
 )
 
@@ -16,21 +15,21 @@ import (
 // If leases fill the budget, Pin waits for their release. It cannot tell whose
 // they are, so release your own first.
 func (m *Model) Pin(ctx context.Context, groups ...string) error {
-	s := m.store
-	if s.link != nil {
-		return m.forward(ctx, wire.Pin, m.target(groups))
-	}
+	return m.store.placer.pin(ctx, m, groups)
+}
+
+func (s local) pin(ctx context.Context, m *Model, groups []string) error {
 	return m.whileLoaded(ctx, m.orAll(groups), func(l *Lease) error {
 		var added []*group
 		for g := range l.each {
 			if !g.pinned {
 				added = append(added, g)
-				s.pin(g)
+				s.pinGroup(g)
 			}
 		}
 		if err := s.tooLargeError(l); err != nil { // the budget has shrunk while they loaded
 			for _, g := range added {
-				s.unpin(g)
+				s.unpinGroup(g)
 			}
 			return err
 		}
@@ -41,11 +40,11 @@ func (m *Model) Pin(ctx context.Context, groups ...string) error {
 
 // Unpin lets the groups, or with none named the whole model, be evicted again.
 func (m *Model) Unpin(groups ...string) error {
-	s := m.store
-	if s.link != nil {
-		return m.forward(context.Background(), wire.Unpin, m.target(groups))
-	}
-	named, err := m.resolve(nil, s, m.orAll(groups))
+	return m.store.placer.unpin(m, groups)
+}
+
+func (s local) unpin(m *Model, groups []string) error {
+	named, err := m.resolve(nil, s.Store, m.orAll(groups))
 	if err != nil {
 		return err
 	}
@@ -55,7 +54,7 @@ func (m *Model) Unpin(groups ...string) error {
 		return err
 	}
 	for _, g := range named {
-		s.unpin(g.Ref.(*group))
+		s.unpinGroup(g.Ref.(*group))
 	}
 	s.trace.note(func(w *trace.Writer) { w.Unpin(m.name, namesOf(named)) })
 	s.serve()
@@ -83,7 +82,7 @@ func (m *Model) whileLoaded(ctx context.Context, names []string, do func(*Lease)
 	return err
 }
 
-func (s *Store) pin(g *group) {
+func (s *Store) pinGroup(g *group) {
 	g.pinned = true
 	s.pinChanges++
 	for _, b := range g.blocks {
@@ -95,7 +94,7 @@ func (s *Store) pin(g *group) {
 	}
 }
 
-func (s *Store) unpin(g *group) {
+func (s *Store) unpinGroup(g *group) {
 	if !g.pinned {
 		return
 	}

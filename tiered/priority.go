@@ -1,20 +1,15 @@
 package tiered
 
-import (
-	"context"
-
-	"github.com/tierstore/tierstore/internal/control/wire"
-	"github.com/tierstore/tierstore/internal/trace"
-)
+import "github.com/tierstore/tierstore/internal/trace"
 
 // SetPriority says whose weights go first when room is needed: those of the
 // lowest priority, which is zero at first. Every model is still served, since
 // any acquire may evict whatever is neither leased nor pinned.
 func (m *Model) SetPriority(priority int) error {
-	s := m.store
-	if s.link != nil {
-		return m.forward(context.Background(), wire.Priority, wire.PriorityParams{Model: m.attachedAs.Model, Priority: priority})
-	}
+	return m.store.placer.setPriority(m, priority)
+}
+
+func (s local) setPriority(m *Model, priority int) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := m.usable(); err != nil {

@@ -24,9 +24,7 @@ func (s *Store) serveStartTrace(_ context.Context, c *control.Session, m *contro
 		err = sessionOf(c).trace.begin(s, files[0])
 	}
 	if err != nil {
-		for _, f := range files {
-			f.Close()
-		}
+		closeAll(files)
 	}
 	return nil, err
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"sort"
 
-	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/pipeline"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/ramcache"
@@ -20,13 +19,13 @@ import (
 //
 // A leased model gives an [ErrLeased]. A sleeping one can still be acquired.
 func (m *Model) Sleep(ctx context.Context, to stats.Tier) error {
-	s := m.store
 	if to != stats.RAM && to != stats.NVMe {
 		return fmt.Errorf("%w: a model sleeps in ram or nvme, not %s", ErrArgument, to)
 	}
-	if s.link != nil {
-		return m.forward(ctx, wire.Sleep, wire.SleepParams{Attached: m.attachedAs.Model, To: to})
-	}
+	return m.store.placer.sleep(ctx, m, to)
+}
+
+func (s local) sleep(ctx context.Context, m *Model, to stats.Tier) error {
 	if err := s.enter(); err != nil {
 		return err
 	}
@@ -124,18 +123,17 @@ func (m *Model) readIntoRAM(ctx context.Context) error {
 // groups come back at the addresses they had. If it does not all fit beside
 // what is leased and pinned, the dense groups come first, in order.
 func (m *Model) Wake(ctx context.Context) error {
-	if m.store.link != nil {
-		return m.forward(ctx, wire.Wake, m.target(nil))
-	}
-	if len(m.fitting()) < len(m.groups) {
-		m.store.awaitKept(ctx)
-	}
-	return m.whileLoaded(ctx, m.fitting(), func(l *Lease) error {
-		m.store.trace.note(func(w *trace.Writer) { w.Wake(m.name, namesOf(l.groups)) })
-		return nil
-	})
+	return m.store.placer.wake(ctx, m)
 }
 
+func (s local) wake(ctx context.Context, m *Model) error {
+	if len(m.fitting()) < len(m.groups) {
+		s.awaitKept(ctx)
+	}
+	return m.bringUp(ctx, m.fitting())
+}
+
+// fitting returns as many groups as fit beside what is leased and pinned, the dense ones first.
 func (m *Model) fitting() (names []string) {
 	s := m.store
 	s.mu.Lock()
@@ -170,6 +168,10 @@ func (m *Model) warm(ctx context.Context, groups ...string) error {
 	if len(groups) == 0 {
 		return m.Wake(ctx)
 	}
+	return m.bringUp(ctx, groups)
+}
+
+func (m *Model) bringUp(ctx context.Context, groups []string) error {
 	return m.whileLoaded(ctx, groups, func(l *Lease) error {
 		m.store.trace.note(func(w *trace.Writer) { w.Wake(m.name, namesOf(l.groups)) })
 		return nil

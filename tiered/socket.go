@@ -46,7 +46,7 @@ func makePrivate(dir string) error {
 	return nil
 }
 
-// errorCodes carry the sentinels across the socket.
+// errorCodes carry the sentinels across the socket. The first that matches an error names it.
 var errorCodes = control.Codes{
 	{Name: "device_lost", Err: ErrDeviceLost},
 	{Name: "not_found", Err: ErrNotFound},
@@ -63,7 +63,6 @@ var errorCodes = control.Codes{
 	{Name: "changed", Err: ErrChanged},
 	{Name: "invalid_checkpoint", Err: ErrInvalidCheckpoint},
 	{Name: "still_lent", Err: vram.ErrStillLent},
-	{Name: "device_lost", Err: ErrDeviceLost},
 	{Name: "no_device", Err: ErrNoDevice},
 	{Name: "out_of_memory", Err: ErrOutOfMemory},
 	{Name: "no_file", Err: fs.ErrNotExist},

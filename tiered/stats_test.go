@@ -207,3 +207,24 @@ func TestAResidentLeaseAllocatesAtMostTwice(t *testing.T) {
 		t.Errorf("Acquire and Release allocate %v times", each)
 	}
 }
+
+func BenchmarkResidentLease(b *testing.B) {
+	f, ctx := evenLayers(b, 1, unit), b.Context()
+	store, err := tiered.Open(tiered.Options{Device: "none", RAM: ampleRAM})
+	noError(b, err)
+	defer func() { noError(b, store.Close()) }()
+	m, err := store.Load(ctx, f.path)
+	noError(b, err)
+	noError(b, m.Wake(ctx))
+	c, name := store.Consumer(0), layer(0)
+	b.ReportAllocs()
+	for b.Loop() {
+		l, err := c.Acquire(ctx, m, name)
+		if err == nil {
+			err = l.Release()
+		}
+		if err != nil {
+			b.Fatal(err)
+		}
+	}
+}

@@ -56,9 +56,10 @@ const statusBatch = 256
 // Status returns the models in the order they were loaded. It holds up acquires
 // for microseconds at a time, so on a busy store its parts are from slightly different moments.
 func (s *Store) Status() Status {
-	if s.link != nil {
-		return s.link.status()
-	}
+	return s.placer.status()
+}
+
+func (s local) status() Status {
 	info := s.dev.Info()
 	status := Status{Device: info.Name, DeviceModel: info.Model, Stats: s.Stats(), Models: []ModelStatus{}}
 	for _, m := range s.loadedModels() {

@@ -1,14 +1,11 @@
 package tiered
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/pipeline"
@@ -31,10 +28,11 @@ type Store struct {
 	counters    *stats.Counters
 	stopLogging func()
 	cache       *nvme.Cache
-	control     *control.Server // nil without a socket
-	borrowers   borrowerSet
-	attaching   sync.Mutex // guards what models know of their clients
-	link        *link      // nil unless the store is connected to another
+	placer      placer
+
+	control   *control.Server // nil without a socket
+	borrowers borrowerSet
+	attaching sync.Mutex // guards each model's clients
 
 	// The top tier is the one that leases point into: VRAM, or RAM with the device none.
 	topTier stats.Tier
@@ -43,34 +41,40 @@ type Store struct {
 	ram     *ramcache.Cache // nil when RAM is the top tier
 	pipe    *pipeline.Pipeline
 
-	scratch int64         // of the top tier's budget, for decoding
-	packing chan struct{} // held by the model that is being packed in the background
+	decodeScratch int64         // of the top tier's budget
+	packTurn      chan struct{} // held by the model that is being packed in the background
 
-	alive   context.Context // ends when the device is lost
-	ctx     context.Context // ends then too, or when Close begins
-	cancel  context.CancelCauseFunc
-	calls   sync.WaitGroup // loads, drafts, and acquires that have to wait
-	closing sync.Mutex
-	freed   bool // guarded by closing
+	alive  context.Context // ends when the device is lost
+	ctx    context.Context // ends then too, or when Close begins
+	cancel context.CancelCauseFunc
+	calls  sync.WaitGroup // loads, drafts, and acquires that have to wait
 
-	mu            sync.Mutex
-	closed        bool
-	trace         recorder
-	policy        *prefetch.Policy
-	models        []*Model
-	abandoned     []*Model // failed loads whose addresses could not be freed
-	consumers     []*Consumer
-	waiters       []*waiter          // oldest first
+	closing struct {
+		sync.Mutex
+		freed bool
+	}
+
+	mu     sync.Mutex // guards the rest
+	closed bool
+	policy *prefetch.Policy
+	trace  recorder
+
+	models     []*Model
+	abandoned  []*Model // failed loads whose addresses could not be freed
+	nextKey    ramcache.Key
+	pinned     map[*block]struct{}
+	pinChanges uint64
+
+	consumers    []*Consumer
+	lastConsumer int
+	waiters      []*waiter // oldest first
+	grants       uint64    // so far
+	keptOut      bool      // clients may be keeping leases
+
 	loads         map[*load]struct{} // not yet queued in full
-	pinned        map[*block]struct{}
-	pinChanges    uint64
-	nextKey       ramcache.Key
-	shares        ramShares
-	grants        uint64
-	keptOut       bool // clients may be keeping leases
-	firstLoads    int  // under way, if packing
+	firstLoads    int                // under way, if packing
 	lastFirstLoad time.Time
-	lastConsumer  int
+	shares        ramShares
 }
 
 // Open opens a store. It takes memory only as weights are acquired.
@@ -89,6 +93,7 @@ func Open(opts Options) (*Store, error) {
 		topTier: stats.RAM, top: &c.RAM,
 		loads: map[*load]struct{}{}, pinned: map[*block]struct{}{},
 	}
+	s.placer = local{s}
 	c.RAM.SetBudget(opts.RAM)
 	if !dev.Info().Host {
 		s.topTier, s.top = stats.VRAM, &c.VRAM
@@ -97,7 +102,7 @@ func Open(opts Options) (*Store, error) {
 			return nil, errors.Join(err, closeDevice())
 		}
 	}
-	s.cache = opts.newCache(c)
+	s.cache = nvme.NewCache(opts.cache(), c)
 	s.pool = vram.NewPool(dev, s.top, c)
 	s.pipe = pipeline.New(dev, s.ram, c)
 	s.policy = prefetch.New(s.policyBudget(), tiers{s})
@@ -128,34 +133,13 @@ func Open(opts Options) (*Store, error) {
 // buffers and has no CUDA binding of its own.
 func (s *Store) Device() vram.Device { return s.dev }
 
-// Stats returns the store's figures. Those that depend on when a stream
-// reached an acquire follow a little later; [Consumer.Sync] waits for them.
-func (s *Store) Stats() stats.Snapshot {
-	if s.link != nil {
-		return s.link.stats(false)
-	}
-	return s.counters.Snapshot()
-}
-
-// ResetStats starts a new window for Stats. Prometheus counters run on.
-func (s *Store) ResetStats() {
-	if s.link != nil {
-		s.link.stats(true)
-	}
-	s.counters.Reset()
-}
-
-// Collector returns the store's figures for a Prometheus registry. A connected
-// store's has only its own copies: scrape the server for the rest.
-func (s *Store) Collector() prometheus.Collector { return s.counters.Collector() }
-
 // Close refuses further calls, waits for queued work and frees everything.
 // While leases are out it frees nothing and names them in an [ErrLeased];
 // they stay valid, and Close can be called again after their release.
 func (s *Store) Close() error {
 	s.closing.Lock()
 	defer s.closing.Unlock()
-	if s.freed {
+	if s.closing.freed {
 		return nil
 	}
 	s.mu.Lock()
@@ -184,16 +168,14 @@ func (s *Store) Close() error {
 	for _, m := range s.abandoned {
 		err = errors.Join(err, m.unreserve())
 	}
-	if s.link != nil {
-		err = errors.Join(err, s.link.close())
-	}
-	err = errors.Join(err, s.pipe.Close(), s.pool.SetAside(-s.scratch))
+	err = errors.Join(err, s.placer.close())
+	err = errors.Join(err, s.pipe.Close(), s.pool.SetAside(-s.decodeScratch))
 	if s.ram != nil {
 		err = errors.Join(err, unlessLost(s.ram.Close()))
 	}
 	s.stopLogging()
 	err = errors.Join(err, s.stopRecording(nil))
-	s.freed = true
+	s.closing.freed = true
 	return errors.Join(err, s.closeDevice())
 }
 
@@ -213,8 +195,8 @@ func (s *Store) usable() error {
 	if s.closed {
 		return errStoreClosed
 	}
-	if s.link != nil {
-		return cmp.Or(s.lost(), s.link.gone())
+	if err := s.lost(); err != nil {
+		return err
 	}
-	return s.lost()
+	return s.placer.gone()
 }

@@ -12,9 +12,10 @@ import (
 // trace is whole. A slow or failing w ends the trace, and never holds up the store.
 // A store records one trace at a time.
 func (s *Store) Record(w io.Writer) (stop func() error, err error) {
-	if s.link != nil {
-		return s.link.record(w)
-	}
+	return s.placer.record(w)
+}
+
+func (s local) record(w io.Writer) (stop func() error, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {

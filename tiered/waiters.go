@@ -143,12 +143,12 @@ func (s *Store) heldUpByClients(w *waiter) bool {
 	return s.footprint(append(stale, w.lease)...) > s.room()
 }
 
-func (s *Store) grantOne(packed bool) bool {
+func (s *Store) grantOne(compact bool) bool {
 	for _, w := range s.eligible() {
 		c := w.lease.consumer
-		c.packing = packed
+		c.compact = compact
 		granted := s.grant(w.lease)
-		if c.packing = false; granted {
+		if c.compact = false; granted {
 			for _, older := range s.waiters[:slices.Index(s.waiters, w)] {
 				older.overtaken++
 			}
