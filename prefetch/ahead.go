@@ -156,3 +156,42 @@ func (c *Cursor) readFurther(groups []*Group) {
 		}
 	}
 }
+
+func (c *Cursor) giveUp() {
+	c.newScan()
+	c.hints = nil
+	c.abandon(func(*Block) bool { return true })
+}
+
+// unclaim leaves b in c.claims, which the next scan tidies.
+func (c *Cursor) unclaim(b *Block) {
+	b.claim = nil
+	c.claimBytes -= b.bytes
+	c.policy.requeue(b)
+}
+
+// abandon gives up the blocks fetched or read ahead that are unwanted.
+func (c *Cursor) abandon(unwanted func(*Block) bool) {
+	c.claims = slices.DeleteFunc(c.claims, func(b *Block) bool {
+		if b.claim == c && unwanted(b) {
+			c.unclaim(b)
+			c.fetcher.Abandon(b)
+		}
+		return b.claim != c
+	})
+	c.reads = slices.DeleteFunc(c.reads, func(b *Block) bool {
+		if b.readAhead == c && unwanted(b) {
+			b.readAhead = nil
+			c.readBytes -= b.bytes
+			c.fetcher.Abandon(b)
+		}
+		return b.readAhead != c
+	})
+}
+
+func (c *Cursor) forget(m *Model) {
+	c.abandon(func(b *Block) bool { return b.model == m })
+	for i := range c.hints {
+		c.hints[i].groups = slices.DeleteFunc(c.hints[i].groups, func(g *Group) bool { return g.model == m })
+	}
+}

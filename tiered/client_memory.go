@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -62,7 +63,7 @@ func (l *link) adopt(ctx context.Context, leases []uint64, where []vram.Location
 			return errors.Join(l.explain(err), adopting.Wait())
 		}
 		adopting.Go(func() (err error) {
-			defer closeAll(files)
+			defer control.CloseAll(files)
 			for i := range min(len(loans), len(files)) {
 				err = errors.Join(err, l.borrower.Adopt(loans[i], files[i]))
 			}

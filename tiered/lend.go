@@ -74,7 +74,7 @@ func (s *Store) serveBorrow(_ context.Context, c *control.Session, m *control.Me
 	defer s.calls.Done()
 	files, b := m.TakeFiles(), s.newBorrower(c)
 	if len(files) != 1 || !sessionOf(c).borrower.CompareAndSwap(nil, b) {
-		closeAll(files)
+		control.CloseAll(files)
 		return nil, fmt.Errorf("%w: %s comes once, with the reading end of a pipe", ErrArgument, wire.Borrow)
 	}
 	b.start(files[0])

@@ -149,7 +149,7 @@ func (b *borrower) export(_ context.Context, p wire.ExportParams) (_ control.Wit
 			delete(wanted, slab)
 			loan, file, err := pool.Lend(memory)
 			if err != nil {
-				closeAll(files)
+				control.CloseAll(files)
 				return control.WithFiles{}, fmt.Errorf("exporting memory: %w", err)
 			}
 			if loans, files = append(loans, loan), append(files, file); b.slabs[slab] > 0 {

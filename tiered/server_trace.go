@@ -24,7 +24,7 @@ func (s *Store) serveStartTrace(_ context.Context, c *control.Session, m *contro
 		err = sessionOf(c).trace.begin(s, files[0])
 	}
 	if err != nil {
-		closeAll(files)
+		control.CloseAll(files)
 	}
 	return nil, err
 }

@@ -75,9 +75,3 @@ func tooLargeDetail(err error) any {
 	}
 	return map[string]any{"tier": e.Tier, "budget_bytes": e.Budget, "needed_bytes": e.Needed}
 }
-
-func closeAll(files []*os.File) {
-	for _, f := range files {
-		f.Close()
-	}
-}

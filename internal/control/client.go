@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
@@ -77,27 +76,6 @@ func (d Dialer) Dial(ctx context.Context, path string) (*Client, error) {
 	return c, nil
 }
 
-// invited reports whether the server's user opened the socket to a group of ours.
-// Only a member can give a file that group, so a stranger's socket does not pass.
-func (c *Client) invited() bool {
-	var st unix.Stat_t
-	if unix.Stat(c.conn.RemoteAddr().String(), &st) != nil || int(st.Uid) != c.Server.UID || st.Mode&0o777 != 0o660 {
-		return false
-	}
-	groups, _ := os.Getgroups()
-	return slices.Contains(c.Server.GIDs, int(st.Gid)) && slices.Contains(append(groups, os.Getegid()), int(st.Gid))
-}
-
-func (c *Client) checkServer() (err error) {
-	if c.Server, err = peerOf(c.conn.UnixConn); err != nil {
-		return err
-	}
-	if err := c.Server.trust(); err != nil && os.Geteuid() != 0 && !c.invited() {
-		return err
-	}
-	return nil
-}
-
 func (c *Client) greet(ctx context.Context) error {
 	stall := c.dialer.Limits.Stall
 	ctx, cancel := context.WithTimeoutCause(ctx, stall, fmt.Errorf("process %d gave no answer in %v; it may be stopped", c.Server.PID, stall))
@@ -114,7 +92,7 @@ func (c *Client) greet(ctx context.Context) error {
 // So a call that took effect all the same succeeds, and what it made is not lost.
 func (c *Client) Call(ctx context.Context, method string, params, result any, files ...*os.File) error {
 	received, err := c.CallForFiles(ctx, method, params, result, files...)
-	closeAll(received)
+	CloseAll(received)
 	return err
 }
 

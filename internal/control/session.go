@@ -75,7 +75,7 @@ func (s *Session) greet() (err error) {
 	if err != nil {
 		return err
 	}
-	closeAll(f.files)
+	CloseAll(f.files)
 	if f.Call != helloMethod || f.ID == 0 {
 		return fmt.Errorf("%w: the first frame must call %s", ErrMalformed, helloMethod)
 	}
@@ -165,7 +165,7 @@ func (s *Session) answer(id uint64, size int, result any, err error) {
 	f := frame{ID: id}
 	if with, ok := result.(WithFiles); ok {
 		result, f.files = with.Result, with.Files
-		defer closeAll(with.Files)
+		defer CloseAll(with.Files)
 	}
 	s.answering.Lock()
 	defer s.answering.Unlock()

@@ -16,7 +16,7 @@ func (endless) Read(p []byte) (int, error) {
 }
 
 func TestAnEndlessLineIsRefusedAtTheLimit(t *testing.T) {
-	growth.Within(t, 3*MaxLine, func() {
+	growth.Within(t, 3*maxLine, func() {
 		if _, err := NewReader(endless{}).Read(); err == nil || !strings.Contains(err.Error(), "line 1: it is longer than the limit of 32 MiB") {
 			t.Errorf("got %v", err)
 		}

@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"reflect"
 	"regexp"
 	"strings"
+	"unicode/utf8"
 )
 
 // maxGroupBytes is far above any real group, and keeps sums of sizes from overflowing soon.
@@ -141,4 +143,17 @@ func explain(err error) error {
 		want = "a lease's id, a whole number from 0"
 	}
 	return fmt.Errorf("%q has a JSON %.40s where it takes %s", mismatch.Field, mismatch.Value, want)
+}
+
+// checkText refuses what encoding/json would misread or explain badly.
+func checkText(text []byte) error {
+	switch {
+	case text[0] != '{':
+		return fmt.Errorf("%.20q does not start a JSON object; a trace has one object on each line", text)
+	case !utf8.Valid(text):
+		return errors.New("it is not valid UTF-8; save the trace as UTF-8")
+	case bytes.Contains(text, []byte("}\r{")):
+		return errors.New("its records end in a carriage return alone; end lines with LF or CRLF")
+	}
+	return nil
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"unicode/utf8"
 )
 
 // Reader reads a trace as a stream.
@@ -62,11 +61,11 @@ func (r *Reader) readLine() (text []byte, ended bool, err error) {
 	r.buf = r.buf[:0]
 	for err = bufio.ErrBufferFull; errors.Is(err, bufio.ErrBufferFull); {
 		text, err = r.src.ReadSlice('\n')
-		if len(r.buf)+len(text) > MaxLine {
-			return nil, false, &Error{r.line, fmt.Errorf("it is longer than the limit of %d MiB; put each record on a line of its own", MaxLine>>20)}
+		if len(r.buf)+len(text) > maxLine {
+			return nil, false, &Error{r.line, fmt.Errorf("it is longer than the limit of %d MiB; put each record on a line of its own", maxLine>>20)}
 		}
 		if need := len(r.buf) + len(text); need > cap(r.buf) { // append would grow a long line by quarters
-			r.buf = append(make([]byte, 0, min(2*need, MaxLine)), r.buf...)
+			r.buf = append(make([]byte, 0, min(2*need, maxLine)), r.buf...)
 		}
 		r.buf = append(r.buf, text...)
 		if r.line == 1 {
@@ -106,17 +105,4 @@ func foreign(head []byte) error {
 func cutShort(text []byte) bool {
 	err := json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage))
 	return text[0] == '{' && errors.Is(err, io.ErrUnexpectedEOF)
-}
-
-// checkText refuses what encoding/json would misread or explain badly.
-func checkText(text []byte) error {
-	switch {
-	case text[0] != '{':
-		return fmt.Errorf("%.20q does not start a JSON object; a trace has one object on each line", text)
-	case !utf8.Valid(text):
-		return errors.New("it is not valid UTF-8; save the trace as UTF-8")
-	case bytes.Contains(text, []byte("}\r{")):
-		return errors.New("its records end in a carriage return alone; end lines with LF or CRLF")
-	}
-	return nil
 }

@@ -5,8 +5,8 @@ import "fmt"
 const (
 	// Version is the format that is written, and the newest that is read.
 	Version = 1
-	// MaxLine is the most bytes that a record may take.
-	MaxLine = 32 << 20
+	// maxLine is the most bytes that a record may take.
+	maxLine = 32 << 20
 )
 
 // Kind says what a record does.
