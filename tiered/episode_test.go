@@ -252,8 +252,10 @@ func (w *world) openDevice(t *testing.T, budget int64) {
 // fault spares the calls that the test makes itself.
 func (w *world) fault(call string) error {
 	switch call {
-	case "Reserve", "Unreserve", "Create", "Destroy", "Map", "Unmap", "Pin", "NewStream", "NewEvent", "Record", "Wait", "Await", "Time", "Upload":
+	case "Reserve", "Unreserve", "Create", "Destroy", "Map", "Unmap", "Pin", "NewStream", "NewEvent", "Record", "Wait", "Time", "Upload":
 		return w.failOneIn(300)
+	case "Await": // three in a row rightly lose the device
+		return w.failOneIn(10_000)
 	}
 	return nil
 }
