@@ -2,78 +2,78 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-import torch
-import transformers
-from decoding import Decoder
-from harness import Comparison, free_memory, timed
+import pagecache
+from decoder import Decoder, check, plain_model
+from harness import Comparison, Setup, free_memory, synchronize, tierctl, timed
 
 import tierstore
 
 
 @contextmanager
-def _server(vram: int) -> Iterator[Path]:
+def _server(setup: Setup, budget: int) -> Iterator[Path]:
+    shape = [f"--device={setup.device}", f"--vram={budget}"] if setup.on_gpu else ["--device=none", f"--ram={budget}"]
     with tempfile.TemporaryDirectory() as folder:
         socket = Path(folder, "socket")
-        command = [
-            os.environ.get("TIERCTL", "tierctl"),
-            "serve",
-            "--device=cuda:0",
-            f"--vram={vram}",
-            f"--socket={socket}",
-        ]
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
+        with subprocess.Popen(tierctl("serve", *shape, f"--socket={socket}"), stderr=subprocess.DEVNULL) as server:
             try:
-                while not socket.exists() and server.poll() is None:
+                while subprocess.run(tierctl("stats", f"--socket={socket}"), capture_output=True).returncode:
+                    if server.poll() is not None:
+                        raise RuntimeError(f"tierctl serve ended with status {server.returncode}")
                     time.sleep(0.02)
-                time.sleep(0.05)
                 yield socket
             finally:
                 server.kill()
 
 
-def _decode(name: str, folder: Path, vram: int, tokens: int, rounds: int) -> Comparison:
-    result = Comparison(f"decoding through the socket, {name}", "tokens/s")
-    with _server(vram) as socket, tierstore.Store("cuda", vram=vram) as own, tierstore.connect(socket) as shared:
-        embedded, connected = (Decoder(tierstore.from_pretrained(folder, store=s), tokens, 4) for s in (own, shared))
-        result.measure({"embedded": embedded.speed, "connected": connected.speed}, rounds)
-        connected.check(embedded)
-    return result
+def _decode(setup: Setup, result: Comparison, socket: Path, budget: int, tokens: int, plain: Decoder) -> dict[str, Any]:
+    with tierstore.Store(**setup.store_options(budget)) as own, tierstore.connect(socket) as shared:
+        decoders = {
+            name: Decoder(setup, tierstore.from_pretrained(setup.folder, store=store), tokens, warm_up=4)
+            for name, store in (("tierstore, embedded", own), ("tierstore, connected", shared))
+        }
+        result.contenders = {name: decoder.speed for name, decoder in decoders.items()}
+        result.measure(setup.rounds)
+        check(result, decoders, plain)
+    return result.summary()
 
 
-def _restart(folder: Path, vram: int, rounds: int) -> Comparison:
+def _restart(setup: Setup, socket: Path) -> dict[str, Any]:
     """A new connection has nothing mapped, as a new process has; its imports and the driver's start are left out."""
 
-    def plain() -> float:
+    def reloaded() -> float:
         free_memory()
-        return 1e3 * timed(lambda: transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cuda"))
+        return 1e3 * timed(lambda: plain_model(setup))[0]
 
     def mapped() -> float:
         began = time.perf_counter()
         with tierstore.connect(socket) as store:
-            model = store.load(folder)
+            model = store.load(setup.folder)
             with model.acquire(*(group.name for group in model.info.groups)):
-                torch.cuda.synchronize()
+                synchronize()
                 return 1e3 * (time.perf_counter() - began)
 
-    result = Comparison("a restarted client has the weights", "ms")
-    with _server(vram) as socket:
-        mapped()  # the server loads them
-        result.measure({"from_pretrained": plain, "connected": mapped}, rounds)
-    return result
+    mapped()  # the server loads them
+    result = Comparison("restart", "A restarted client has the weights", "ms")
+    result.contenders = {"from_pretrained": reloaded, "tierstore, connected": mapped}
+    result.measure(setup.rounds)
+    return result.summary()
 
 
-def compare(folder: Path, rounds: int) -> list[Comparison]:
-    size = tierstore.inspect(folder).nbytes
-    return [
-        _restart(folder, size * 5 // 4, rounds),
-        _decode("all resident", folder, size * 5 // 4, 40, rounds),
-        _decode("VRAM half the model", folder, size // 2, 10, rounds),
-    ]
+def compare(setup: Setup) -> Iterator[dict[str, Any]]:
+    pagecache.make_warm(setup.files)
+    plain = Decoder(setup, plain_model(setup), tokens=1, warm_up=0)
+    with _server(setup, roomy := setup.size * 5 // 4 + (64 << 20)) as socket:
+        yield _restart(setup, socket)
+        result = Comparison("socket-100", "Decoding through the socket, all resident", "tokens/s")
+        yield _decode(setup, result, socket, roomy, 40, plain)
+    with _server(setup, half := setup.size // 2) as socket:
+        result = Comparison("socket-50", "Decoding through the socket, with 50% of the model in VRAM", "tokens/s")
+        yield _decode(setup, result, socket, half, 8, plain)

@@ -1,0 +1,117 @@
+"""Each loader, and the settings that are tried for it. A peer is imported only in its own worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import safetensors.torch
+import torch
+from decoder import plain_model
+from harness import Setup
+
+import tierstore
+
+Tensors = dict[str, torch.Tensor]
+Load = Callable[[], Tensors]
+# Names in capitals are environment variables, and the others are arguments.
+Setting = dict[str, Any]
+
+
+def _paths(setup: Setup) -> list[str]:
+    return [str(file) for file in setup.files]
+
+
+def _file_by_file(load_file: Callable[..., Tensors], setup: Setup, **options: Any) -> Load:
+    paths = _paths(setup)
+    return lambda: {name: t for path in paths for name, t in load_file(path, setup.device, **options).items()}
+
+
+def with_safetensors(setup: Setup, **options: Any) -> Load:
+    return _file_by_file(safetensors.torch.load_file, setup, **options)
+
+
+def with_tierstore(setup: Setup, **options: Any) -> Load:
+    return _file_by_file(tierstore.load_file, setup, **options)
+
+
+def with_transformers(setup: Setup) -> Load:
+    return lambda: plain_model(setup).state_dict()
+
+
+def with_fastsafetensors(setup: Setup, max_copy_block_size: int = 16 << 30, **options: Any) -> Load:
+    from fastsafetensors import SafeTensorsFileLoader
+
+    def load() -> Tensors:
+        loader = SafeTensorsFileLoader(None, setup.device, **options)
+        loader.add_filenames({0: _paths(setup)})
+        buffers = loader.copy_files_to_device(max_copy_block_size=max_copy_block_size)
+        tensors = {name: buffers.get_tensor(name) for name in loader.get_keys()}
+        buffers.close()
+        loader.close()
+        return tensors
+
+    return load
+
+
+def with_runai(setup: Setup) -> Load:
+    from runai_model_streamer import SafetensorsStreamer
+
+    def load() -> Tensors:
+        with SafetensorsStreamer() as streamer:
+            streamer.stream_files(_paths(setup), device=setup.device)
+            return {name: tensor.to(setup.device) for name, tensor in streamer.get_tensors()}
+
+    return load
+
+
+def with_instanttensor(setup: Setup, backend: str, **options: Any) -> Load:
+    from instanttensor import Backend, safe_open
+
+    def load() -> Tensors:
+        with safe_open(_paths(setup), "pt", setup.device, backend=getattr(Backend, backend), **options) as file:
+            return dict(file.tensors())
+
+    return load
+
+
+_BUFFERED = {"FASTSAFETENSORS_ODIRECT": 0, "nogds": True}
+_STRATEGY = "RUNAI_STREAMER_FS_STRATEGY"
+
+# For each name: the loader, its settings for warm files, and those for cold ones. safetensors is first, since the
+# others are checked against it.
+LOADERS: dict[str, tuple[Callable[..., Load], list[Setting], list[Setting]]] = {
+    "safetensors": (with_safetensors, [{}, {"backend": "pread"}], [{}, {"backend": "pread"}]),
+    "transformers": (with_transformers, [{}], [{}]),
+    "fastsafetensors": (
+        with_fastsafetensors,
+        [
+            _BUFFERED | {"max_copy_block_size": 256 << 20},
+            _BUFFERED | {"max_copy_block_size": 64 << 20, "bbuf_size_kb": 32 << 10},
+            _BUFFERED | {"max_copy_block_size": 256 << 20, "bbuf_size_kb": 128 << 10},
+        ],
+        [{"nogds": True, "max_copy_block_size": 256 << 20, "bbuf_size_kb": 64 << 10}, {"nogds": False}],
+    ),
+    "Run:ai Model Streamer": (
+        with_runai,
+        [
+            {_STRATEGY: "sync_buffered"},
+            {_STRATEGY: "sync_buffered", "RUNAI_STREAMER_CONCURRENCY": 32},
+            {_STRATEGY: "io_uring_buffered"},
+            {_STRATEGY: "io_uring_buffered", "RUNAI_STREAMER_FS_WORKERS_PER_MOUNT": 8},
+        ],
+        [{}, {_STRATEGY: "libaio_direct"}],
+    ),
+    "InstantTensor": (
+        with_instanttensor,
+        [
+            {"backend": "MMAP"},
+            {"backend": "MMAP", "concurrency": 16},
+            {"backend": "MMAP", "chunk_size": 8 << 20},
+            {"backend": "URING_BUFFERED"},
+        ],
+        [{"backend": "URING"}, {"backend": "AIO"}],
+    ),
+    "tierstore": (with_tierstore, [{}], [{}]),
+    "tierstore, packed": (with_tierstore, [{"pack": True}], [{"pack": True}]),
+}
