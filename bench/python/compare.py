@@ -131,7 +131,7 @@ def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?", help="a causal language model in safetensors")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
-    parser.add_argument("--rounds", type=int, help="default 5; what takes over a second a round stops after 3")
+    parser.add_argument("--rounds", type=int, help="default 5; what takes seconds a round stops after 3")
     parser.add_argument("--quick", action="store_true", help="a dry run: one short round, by default of a small model")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is a dry run")
     parser.add_argument("--out", type=Path, help="default bench/results/latest.json; a dry run must name another")

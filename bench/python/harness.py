@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from worker import WorkerError, reason
 
-SLOW_SECONDS, SLOW_ROUNDS = 1.0, 3
+SLOW_SECONDS, SLOW_ROUNDS = 1.3, 3
 
 
 def say(text: str) -> None:
