@@ -14,6 +14,9 @@
 // order its copy after. Nothing else protects queued work: unmapping and
 // destroying memory do not wait for it.
 //
+// A pool can lend its slabs to another process, where a [Borrower] maps them
+// read-only.
+//
 // Programs use package tiered. They need this one only to set up a simulator,
 // or to make streams and buffers when they have no CUDA binding of their own.
 package vram

@@ -8,78 +8,6 @@ import (
 	"github.com/tierstore/tierstore/stats"
 )
 
-// Alignment is that of every block's address.
-const Alignment = 256
-
-// Block is memory that may or may not be there at a given time. It goes
-// through Take, Bind and Free, any number of times, and at last Retire.
-type Block struct {
-	home Ptr
-	kind kind
-
-	// Guarded by Pool.mu. mapped is written under Pool.mapping too.
-	slot   *slot
-	mapped *slab  // what home leads to, which may by now hold another block
-	uses   Fences // work that goes through the block's address
-}
-
-// kind is the shape of a slab. Only slots of one kind can replace each other.
-type kind struct {
-	slab, slot int64
-	floating   bool
-}
-
-func (k kind) slots() int64 { return k.slab / k.slot }
-func (k kind) share() int64 { return k.slab / k.slots() }
-
-// Fixed returns a block that always lies at home, an address reserved by the
-// caller. Both home and size are multiples of the device's granule.
-func Fixed(home Ptr, size int64) *Block {
-	return &Block{home: home, kind: kind{slab: size, slot: size}}
-}
-
-// Floating returns a block of any size that gets its address from Bind. It
-// shares the smallest slab that wastes at most a 32nd.
-func Floating(size, granule int64) *Block {
-	k := kind{slot: roundUp(size, Alignment), floating: true}
-	for n := int64(1); k.slab == 0 || k.slab%k.slot > k.slab/32; n++ {
-		k.slab = roundUp(n*k.slot, granule)
-	}
-	return &Block{kind: k}
-}
-
-// Cost returns the block's share of its slab.
-func (b *Block) Cost() int64 { return b.kind.share() }
-
-// Footprint returns the least budget that holds all the blocks at once.
-func Footprint(blocks []*Block) int64 { return footprint(map[kind]int64{}, blocks) }
-
-// FootprintBeside is Footprint beside other blocks, which are taken and stay in the slabs they are in.
-func (p *Pool) FootprintBeside(staying, blocks []*Block) (bytes int64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	slabs, needed := map[*slab]bool{}, map[kind]int64{}
-	for _, b := range staying {
-		if needed[b.kind]++; !slabs[b.slot.slab] {
-			slabs[b.slot.slab] = true
-			needed[b.kind] -= b.kind.slots()
-			bytes += b.kind.slab
-		}
-	}
-	return bytes + footprint(needed, blocks)
-}
-
-// footprint adds the blocks to a count of the slots needed, and returns the slabs for those.
-func footprint(needed map[kind]int64, blocks []*Block) (bytes int64) {
-	for _, b := range blocks {
-		needed[b.kind]++
-	}
-	for k, n := range needed {
-		bytes += roundUp(max(n, 0), k.slots()) / k.slots() * k.slab
-	}
-	return bytes
-}
-
 // slab is one piece of physical memory.
 type slab struct {
 	id    uint64
@@ -138,6 +66,21 @@ func NewPool(dev Device, mem *stats.Memory, c *stats.Counters) *Pool {
 		lent:   map[uint64]*slab{},
 		shrunk: make(chan struct{}),
 	}
+}
+
+// FootprintBeside is [Footprint] beside other blocks, which are taken and stay in the slabs they are in.
+func (p *Pool) FootprintBeside(staying, blocks []*Block) (bytes int64) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	slabs, needed := map[*slab]bool{}, map[kind]int64{}
+	for _, b := range staying {
+		if needed[b.kind]++; !slabs[b.slot.slab] {
+			slabs[b.slot.slab] = true
+			needed[b.kind] -= b.kind.slots()
+			bytes += b.kind.slab
+		}
+	}
+	return bytes + footprint(needed, blocks)
 }
 
 // SetAside takes n bytes of the budget for the caller's own use, or gives them back if n is negative.
@@ -235,44 +178,6 @@ func (p *Pool) grow(k kind) *slot {
 		s.slots[i] = slot{slab: s, offset: int64(i) * k.slot, vacant: p.vacant[k].PushBack(&s.slots[i])}
 	}
 	return &s.slots[0]
-}
-
-// Shed takes empty slabs off the books until at most keep bytes are on them, or none is empty.
-func (p *Pool) Shed(keep int64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.shed(keep)
-}
-
-// shed takes those first that no other process has to unmap.
-func (p *Pool) shed(keep int64) {
-	for _, lent := range []bool{false, true} {
-		for s := range p.empty {
-			if p.mem.Used() <= keep {
-				return
-			}
-			if (s.lent > 0) == lent {
-				p.doom(s)
-			}
-		}
-	}
-}
-
-// doom takes an empty slab off the books.
-func (p *Pool) doom(s *slab) {
-	for i := range s.slots {
-		p.vacant[s.kind].Remove(s.slots[i].vacant)
-		s.slots[i].vacant = nil
-	}
-	delete(p.empty, s)
-	_ = p.mem.Credit(s.kind.slab) // cannot go under zero: grow charged it
-	p.mem.Reserved.Add(-s.kind.slab)
-	if s.made { // nobody is making it: that takes a tenant
-		p.doomed[s] = false
-	}
-	if s.lent > 0 {
-		p.recall(s.id)
-	}
 }
 
 // Used notes that work before f touches the blocks.

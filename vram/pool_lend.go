@@ -25,7 +25,8 @@ type Loan struct {
 	Offset int64  `json:"offset,omitempty"` // in the descriptor's file, for host memory
 }
 
-// OnRecall says whom to tell that a lent slab is wanted back. It is called with the pool's lock held.
+// OnRecall says whom to tell that a lent slab is wanted back, and must come before
+// the first Lend. The pool calls recall with its lock held.
 func (p *Pool) OnRecall(recall func(slab uint64)) { p.recall = recall }
 
 // Locate returns where a bound block is.
@@ -64,19 +65,4 @@ func (p *Pool) Returned(slab uint64) (reap bool) {
 	_, reap = p.doomed[s]
 	p.signalShrunk()
 	return reap
-}
-
-func (p *Pool) signalShrunk() {
-	close(p.shrunk)
-	p.shrunk = make(chan struct{})
-}
-
-// onlyLentAreDoomed reports whether waiting for the doomed slabs means waiting for borrowers.
-func (p *Pool) onlyLentAreDoomed() bool {
-	for s := range p.doomed {
-		if s.lent == 0 {
-			return false
-		}
-	}
-	return true
 }

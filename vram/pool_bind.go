@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/tierstore/tierstore/internal/size"
 )
@@ -131,97 +130,6 @@ func (p *Pool) uncommit(n int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.committed -= n
-}
-
-// reapUntil destroys doomed slabs, idle ones first, until enough, which runs under p.mu, is true.
-func (p *Pool) reapUntil(ctx context.Context, enough func() bool) error {
-	for {
-		p.mu.Lock()
-		if enough() {
-			p.mu.Unlock()
-			return nil
-		}
-		s, shrunk := p.claimDoomed(), p.shrunk
-		var giveUp <-chan time.Time
-		if s == nil && p.onlyLentAreDoomed() {
-			giveUp = time.After(recallPatience)
-		}
-		p.mu.Unlock()
-		if s == nil { // others are destroying them all, or still map them
-			select {
-			case <-shrunk:
-				continue
-			case <-giveUp:
-				return ErrStillLent
-			case <-ctx.Done():
-				return context.Cause(ctx)
-			}
-		}
-		err := p.destroy(ctx, s)
-		p.mu.Lock()
-		if p.doomed[s] = false; err == nil {
-			delete(p.doomed, s)
-			p.committed -= s.kind.slab
-		}
-		p.signalShrunk()
-		p.mu.Unlock()
-		if err != nil {
-			return err
-		}
-	}
-}
-
-func (p *Pool) claimDoomed() (best *slab) {
-	looked := 0
-	for s, claimed := range p.doomed {
-		if claimed || s.lent > 0 {
-			continue
-		}
-		if best, looked = s, looked+1; looked == vacantLookahead || s.uses().clearFor(nil) {
-			break
-		}
-	}
-	if best != nil {
-		p.doomed[best] = true
-	}
-	return best
-}
-
-// uses returns the work that may still touch a doomed slab.
-func (s *slab) uses() (all Fences) {
-	for i := range s.slots {
-		for _, f := range s.slots[i].uses {
-			all = all.With(f)
-		}
-	}
-	return all
-}
-
-// destroy can be tried again after an error.
-func (p *Pool) destroy(ctx context.Context, s *slab) error {
-	if err := s.uses().Wait(ctx); err != nil && ctx.Err() != nil { // a failed device touches nothing
-		return err
-	}
-	p.mapping.Lock()
-	defer p.mapping.Unlock()
-	if err := p.unmapAliases(s); err != nil {
-		return err
-	}
-	if err := s.window.close(p.dev, s.kind.slab, p.dev.Unmap); err != nil {
-		return err
-	}
-	return p.dev.Destroy(s.handle)
-}
-
-// Reap gives the driver back the slabs that were shed, as soon as queued work has left them.
-func (p *Pool) Reap(ctx context.Context) error {
-	return p.reapUntil(ctx, func() bool { return len(p.doomed) == 0 })
-}
-
-// Trim is Shed and then Reap.
-func (p *Pool) Trim(ctx context.Context, keep int64) error {
-	p.Shed(keep)
-	return p.Reap(ctx)
 }
 
 // Retire unmaps a freed block for good, once queued work has left its address.

@@ -1,0 +1,57 @@
+package vram
+
+import (
+	"encoding/hex"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/tierstore/tierstore/internal/cuda"
+)
+
+// Open opens a device by name. "cuda:N" is a GPU, "sim" a simulator with
+// default options, and "none" the host's memory. "auto" and "" mean "cuda:0"
+// where a driver answers, and else "none".
+func Open(name string) (Device, error) {
+	switch name {
+	case "", "auto":
+		dev, err := openCUDA(cuda.Library, 0)
+		if errors.Is(err, cuda.ErrNoDriver) {
+			return openHost()
+		}
+		return dev, err
+	case "cuda":
+		return openCUDA(cuda.Library, 0)
+	case "sim":
+		return NewSim(SimOptions{})
+	case "none":
+		return openHost()
+	}
+	number, isCUDA := strings.CutPrefix(name, "cuda:")
+	ordinal, err := strconv.ParseUint(number, 10, 16)
+	if !isCUDA || err != nil {
+		return nil, fmt.Errorf("%w: %q is no device name; use auto, cuda:N, sim or none", ErrNoDevice, name)
+	}
+	return openCUDA(cuda.Library, int(ordinal))
+}
+
+// OpenLike opens the device that another process describes so.
+func OpenLike(other Info) (Device, error) {
+	switch other.Name {
+	case "none":
+		return openHost()
+	case "sim":
+		return NewSim(SimOptions{Granule: other.Granule})
+	}
+	driver, err := cuda.Load(cuda.Library)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrNoDevice, err)
+	}
+	if uuid, err := hex.DecodeString(other.UUID); err == nil && len(uuid) == 16 {
+		if ordinal := driver.Find([16]byte(uuid)); ordinal >= 0 {
+			return openGPU(driver, ordinal)
+		}
+	}
+	return nil, fmt.Errorf("%w: this process cannot see the GPU with the UUID %s; check CUDA_VISIBLE_DEVICES", ErrNoDevice, other.UUID)
+}
