@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tierstore/tierstore/internal/size/growth"
+	"github.com/tierstore/tierstore/internal/growth"
 )
 
 // BenchmarkOpenGrowth measures Open and Groups.

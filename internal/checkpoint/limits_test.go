@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tierstore/tierstore/internal/size/growth"
+	"github.com/tierstore/tierstore/internal/growth"
 )
 
 // refusalBytes is what a refusal may allocate: GGUF's read buffer, and as much again.

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
-	"github.com/tierstore/tierstore/internal/size/growth"
+	"github.com/tierstore/tierstore/internal/growth"
 )
 
 // BenchmarkGrowth measures Derive and New.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tierstore/tierstore/internal/size/growth"
+	"github.com/tierstore/tierstore/internal/growth"
 )
 
 func TestWakesImplyOnlySoManyGroups(t *testing.T) {

@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/tierstore/tierstore/internal/size/growth"
+	"github.com/tierstore/tierstore/internal/growth"
 )
 
 // endless is a line that never ends.
