@@ -37,8 +37,8 @@ func TestConcurrentUseKeepsBytesAndLedger(t *testing.T) {
 	if used := f.ram.Used(); used != f.idleBytes+f.spares.bytes || f.keptBytes != f.idleBytes || f.ram.Free() < 0 {
 		t.Errorf("at rest: %d used, %d idle, %d kept, %d spare", used, f.idleBytes, f.keptBytes, f.spares.bytes)
 	}
-	if f.ram.Peak() > pages(budget) || f.ram.Evictions.Load() == 0 {
-		t.Errorf("peak %d, %d evictions", f.ram.Peak(), f.ram.Evictions.Load())
+	if peak := f.backing.counters.Snapshot().RAMPeak; peak > pages(budget) || f.ram.Evictions.Load() == 0 {
+		t.Errorf("peak %d, %d evictions", peak, f.ram.Evictions.Load())
 	}
 }
 

@@ -46,9 +46,6 @@ type Gauge struct{ n atomic.Int64 }
 // Add moves the level by n, which may be negative.
 func (g *Gauge) Add(n int64) { g.n.Add(n) }
 
-// Set replaces the level.
-func (g *Gauge) Set(n int64) { g.n.Store(n) }
-
 // Load returns the level.
 func (g *Gauge) Load() int64 { return g.n.Load() }
 

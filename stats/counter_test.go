@@ -2,7 +2,6 @@ package stats
 
 import (
 	"bytes"
-	"errors"
 	"log/slog"
 	"math"
 	"strings"
@@ -50,7 +49,7 @@ func TestCountingAllocatesNothing(t *testing.T) {
 	m := c.Model("m")
 	c.VRAM.SetBudget(1)
 	equal(t, "allocations", testing.AllocsPerRun(100, func() {
-		m.Hit(VRAM)
+		m.Hit(VRAM, 1)
 		c.Stall(RAM, time.Millisecond)
 		c.NVMeTime.Begin()
 		c.NVMeTime.End()
@@ -65,9 +64,9 @@ func TestLedger(t *testing.T) {
 	must(t, l.Charge(60))
 	equal(t, "error", l.Charge(41).Error(),
 		"vram over budget: 41 bytes wanted, with 60 of 100 in use: release some, or raise the budget to 101 bytes")
-	equal(t, "a huge charge is over budget", errors.Is(l.Charge(math.MaxInt64), ErrOverBudget), true)
+	equal(t, "a huge charge is over budget", overBudget(l.Charge(math.MaxInt64)), true)
 	for i, err := range []error{l.Charge(-1), l.Credit(-1), l.Credit(61)} {
-		if err == nil || errors.Is(err, ErrOverBudget) {
+		if err == nil || overBudget(err) {
 			t.Errorf("misuse %d: got %v, want an error of its own", i, err)
 		}
 	}
@@ -75,11 +74,11 @@ func TestLedger(t *testing.T) {
 
 	l.SetBudget(30)
 	equal(t, "Free", l.Free(), -70)
-	equal(t, "a charge while draining is over budget", errors.Is(l.Charge(1), ErrOverBudget), true)
+	equal(t, "a charge while draining is over budget", overBudget(l.Charge(1)), true)
 	must(t, l.Credit(71))
 	must(t, l.Charge(1))
 	equal(t, "Used", l.Used(), 30)
-	equal(t, "Peak", l.Peak(), 100)
+	equal(t, "Peak", l.peak.Load(), 100)
 }
 
 func TestConcurrentUse(t *testing.T) {
@@ -90,7 +89,7 @@ func TestConcurrentUse(t *testing.T) {
 	for range workers {
 		wg.Go(func() {
 			for i := range rounds {
-				c.Model("m").Hit(RAM)
+				c.Model("m").Hit(RAM, 1)
 				if c.RAM.Charge(4) != nil {
 					continue
 				}
@@ -130,6 +129,8 @@ func TestTierText(t *testing.T) {
 func BenchmarkHit(b *testing.B) {
 	m := New(nil).Model("m")
 	for b.Loop() {
-		m.Hit(VRAM)
+		m.Hit(VRAM, 1)
 	}
 }
+
+func overBudget(err error) bool { return err != nil && strings.Contains(err.Error(), "over budget") }

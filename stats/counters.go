@@ -66,7 +66,7 @@ func New(log *slog.Logger) *Counters {
 	c := &Counters{log: orDiscard(log), created: time.Now(), models: map[string]*Model{}}
 	c.SetDevice("none")
 	c.WatchHealth(func() HealthReport { return HealthReport{Health: Healthy} })
-	c.VRAM.name, c.RAM.name, c.KernelCache.name = VRAM.String(), RAM.String(), "kernel cache"
+	c.VRAM.name, c.RAM.name, c.KernelCache.Bytes.name = VRAM.String(), RAM.String(), "kernel cache"
 	c.UploadTime.unmeasured = &c.UploadsUnmeasured
 	for _, f := range table(c, new(Snapshot)) {
 		if counter := f.counter(); counter != nil && counter != &c.overflows {
@@ -111,7 +111,7 @@ func (c *Counters) Reset() {
 	defer c.mu.Unlock()
 	c.VRAM.resetPeak()
 	c.RAM.resetPeak()
-	c.dispatches.deviceMax.Set(0)
+	c.dispatches.deviceMax.n.Store(0)
 	c.base = c.lifetime(health)
 }
 

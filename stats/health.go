@@ -10,8 +10,6 @@ const (
 	Lost     Health = "lost"     // no work on the device can succeed
 )
 
-func (h Health) String() string { return string(h) }
-
 // HealthReport is what is known of a device, from all its users in the process.
 type HealthReport struct {
 	Health Health

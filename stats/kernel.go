@@ -6,10 +6,9 @@ import (
 	"time"
 )
 
-// KernelCache is the account of the kernel compiler. Its ledger counts the
-// compiled code and the loaded modules that it holds.
+// KernelCache is the account of the kernel compiler.
 type KernelCache struct {
-	Ledger
+	Bytes Ledger // of the compiled code and the loaded modules that it holds
 
 	Hits             Counter // requests served from memory
 	PersistentHits   Counter // requests served from the cache folder

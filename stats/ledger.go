@@ -2,14 +2,10 @@ package stats
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"sync"
 	"sync/atomic"
 )
-
-// ErrOverBudget is wrapped by the error of a [Ledger.Charge] that does not fit.
-var ErrOverBudget = errors.New("over budget")
 
 // Ledger keeps a count of bytes within a hard budget. The zero value has a
 // budget of zero.
@@ -18,12 +14,13 @@ type Ledger struct {
 
 	// Writers take the lock, so that no charge checked against an old budget
 	// lands after SetBudget has returned. Readers of one figure need none.
-	mu                 sync.Mutex
-	budget, used, peak atomic.Int64
+	mu           sync.Mutex
+	budget, used atomic.Int64
+	peak         atomic.Int64 // the highest used since the last Reset
 }
 
 // Charge takes n bytes from the budget. If they do not fit it takes none, and
-// returns an error that wraps [ErrOverBudget].
+// its error names the budget that would hold them.
 func (l *Ledger) Charge(n int64) error {
 	if n < 0 {
 		return fmt.Errorf("%s: cannot charge %d bytes: give bytes back with Credit", l.label(), n)
@@ -32,8 +29,8 @@ func (l *Ledger) Charge(n int64) error {
 	defer l.mu.Unlock()
 	budget, used := l.budget.Load(), l.used.Load()
 	if n > budget-used {
-		return fmt.Errorf("%s %w: %d bytes wanted, with %d of %d in use: release some, or raise the budget to %d bytes",
-			l.label(), ErrOverBudget, n, used, budget, uint64(used)+uint64(n))
+		return fmt.Errorf("%s over budget: %d bytes wanted, with %d of %d in use: release some, or raise the budget to %d bytes",
+			l.label(), n, used, budget, uint64(used)+uint64(n))
 	}
 	l.peak.Store(max(l.peak.Load(), used+n))
 	l.used.Store(used + n)
@@ -77,9 +74,6 @@ func (l *Ledger) Free() int64 {
 	defer l.mu.Unlock()
 	return l.budget.Load() - l.used.Load()
 }
-
-// Peak returns the highest Used since the last [Counters.Reset].
-func (l *Ledger) Peak() int64 { return l.peak.Load() }
 
 func (l *Ledger) resetPeak() {
 	l.mu.Lock()

@@ -31,12 +31,9 @@ func (c *Counters) DropModel(name string) {
 	delete(c.models, name)
 }
 
-// Hit counts one acquired group, for the model and for the store, under the
-// slowest tier that it waited for. It takes no lock, and ignores an unknown tier.
-func (m *Model) Hit(t Tier) { m.Hits(t, 1) }
-
-// Hits is Hit for n groups.
-func (m *Model) Hits(t Tier, n int64) {
+// Hit counts n acquired groups, for the model and for the store, under the
+// slowest tier that they waited for. It takes no lock, and ignores an unknown tier.
+func (m *Model) Hit(t Tier, n int64) {
 	if t.valid() {
 		m.hits[t].Add(n)
 		m.store.hits[t].Add(n)

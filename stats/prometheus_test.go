@@ -49,7 +49,7 @@ func TestCollectorTakesAnyName(t *testing.T) {
 	c.SetDevice("\xff")
 	names := []string{"a\xff", "a\xfe", `"a\xff"`, "a\n", "", "模型"}
 	for _, name := range names {
-		c.Model(name).Hit(RAM)
+		c.Model(name).Hit(RAM, 1)
 	}
 	equal(t, "models", strings.Count(scrape(t, c), "tierstore_model_resident_bytes{"), len(names))
 	c.DropModel(names[0])

@@ -62,22 +62,22 @@ func worked(t *testing.T) *Counters {
 		m.SetBudget(base + 6)
 		must(t, m.Charge(base+5))
 		must(t, m.Credit(1))
-		m.Leased.Set(base + 3)
+		m.Leased.Add(base + 3)
 		m.Pinned.Add(base + 2)
 		m.Reserved.Add(base + 1)
 	}
-	c.KernelCache.SetBudget(4000)
-	must(t, c.KernelCache.Charge(3001))
-	c.KernelCache.Entries.Set(7)
+	c.KernelCache.Bytes.SetBudget(4000)
+	must(t, c.KernelCache.Bytes.Charge(3001))
+	c.KernelCache.Entries.Add(7)
 	for range 4 {
 		c.Launch(Launch{Blocks: 10, Threads: 256, ElementsPerThread: 32, Elements: 61440, ParameterBytes: 16, Occupancy: 0.625})
 		c.Dispatch(9000, 2000, 3000, 5000, true)
 	}
 	m := c.Model("llama")
-	m.Resident.Set(900)
+	m.Resident.Add(900)
 	for tier, hits := range []int{6, 3, 1} {
 		for range hits {
-			m.Hit(Tier(tier))
+			m.Hit(Tier(tier), 1)
 		}
 		c.Stall(Tier(tier), time.Duration(tier+1)*time.Millisecond)
 	}
@@ -143,8 +143,8 @@ func TestResetAndSub(t *testing.T) {
 		c := worked(t)
 		before := c.Snapshot()
 		c.Reset()
-		c.Model("llama").Hit(NVMe)
-		c.Model("llama").Hit(Tier(7))
+		c.Model("llama").Hit(NVMe, 1)
+		c.Model("llama").Hit(Tier(7), 1)
 		c.DropModel("llama")
 		c.NVMeDirectBytes.Add(5)
 		c.Stall(RAM, 7)

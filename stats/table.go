@@ -86,13 +86,13 @@ func table(c *Counters, s *Snapshot) []figure {
 		{"vram_leased_bytes", level{c.VRAM.Leased.Load, &s.VRAMLeased}, leased.in(VRAM)},
 		{"vram_pinned_bytes", level{c.VRAM.Pinned.Load, &s.VRAMPinned}, pinned.in(VRAM)},
 		{"vram_reserved_bytes", level{c.VRAM.Reserved.Load, &s.VRAMReserved}, reserved.in(VRAM)},
-		{"vram_peak_bytes", level{c.VRAM.Peak, &s.VRAMPeak}, peak.in(VRAM)},
+		{"vram_peak_bytes", level{c.VRAM.peak.Load, &s.VRAMPeak}, peak.in(VRAM)},
 		{"ram_budget_bytes", level{c.RAM.Budget, &s.RAMBudget}, budget.in(RAM)},
 		{"ram_used_bytes", level{c.RAM.Used, &s.RAMUsed}, used.in(RAM)},
 		{"ram_leased_bytes", level{c.RAM.Leased.Load, &s.RAMLeased}, leased.in(RAM)},
 		{"ram_pinned_bytes", level{c.RAM.Pinned.Load, &s.RAMPinned}, pinned.in(RAM)},
 		{"ram_reserved_bytes", level{c.RAM.Reserved.Load, &s.RAMReserved}, reserved.in(RAM)},
-		{"ram_peak_bytes", level{c.RAM.Peak, &s.RAMPeak}, peak.in(RAM)},
+		{"ram_peak_bytes", level{c.RAM.peak.Load, &s.RAMPeak}, peak.in(RAM)},
 
 		{"device_pool_hits", count{&c.PoolHits, &s.PoolHits},
 			only("device_pool_hits_total", "Device allocations served by the pool.")},
@@ -162,7 +162,7 @@ func table(c *Counters, s *Snapshot) []figure {
 			only("kernel_cache_evictions_total", "Kernels dropped from memory at the cap.")},
 		{"kernel_cache_entries", level{c.KernelCache.Entries.Load, &s.KernelCacheEntries},
 			only("kernel_cache_entries", "Kernels in memory.")},
-		{"kernel_cache_bytes", level{c.KernelCache.Used, &s.KernelCacheBytes},
+		{"kernel_cache_bytes", level{c.KernelCache.Bytes.Used, &s.KernelCacheBytes},
 			only("kernel_cache_bytes", "Bytes of compiled code and loaded modules.")},
 	}
 }

@@ -17,7 +17,7 @@ type arrival struct {
 // count counts a group's acquire under the slowest tier that it waited for.
 func (l *Lease) count(a arrival, tier stats.Tier) {
 	s := l.consumer.store
-	l.model.counters.Hit(tier)
+	l.model.counters.Hit(tier, 1)
 	switch {
 	case a.prefetched && tier == s.topTier:
 		s.counters.PrefetchHits.Inc()

@@ -113,7 +113,7 @@ func (b *borrower) model(id uint64) (*Model, error) {
 func (b *borrower) countHits(hits map[uint64]int64) {
 	for id, n := range hits {
 		if m, err := b.model(id); err == nil {
-			m.counters.Hits(b.store.topTier, n)
+			m.counters.Hit(b.store.topTier, n)
 		}
 	}
 }

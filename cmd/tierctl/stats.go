@@ -106,7 +106,7 @@ func printWatched(con *console, r statsReport, printed int) error {
 		s := r.window
 		p.linef(row, time.Now().Format(time.TimeOnly), r.number(s.VRAMHits), r.number(s.RAMHits), r.number(s.NVMeHits),
 			r.bytes(s.BytesUploaded), r.bytes(s.NVMeBytes), r.time(s.VRAMStallTime+s.RAMStallTime+s.NVMeStallTime),
-			size.Format(s.VRAMUsed), size.Format(s.RAMUsed), s.Device+", "+s.Health.String())
+			size.Format(s.VRAMUsed), size.Format(s.RAMUsed), s.Device+", "+string(s.Health))
 	}
 	_, err := p.buf.WriteTo(con.stdout)
 	return err

@@ -64,7 +64,7 @@ type handle struct {
 }
 
 func newCache(d device, account *stats.KernelCache) *cache {
-	account.SetBudget(hardLimit)
+	account.Bytes.SetBudget(hardLimit)
 	c := &cache{device: d, account: account, softCap: softCap, entries: map[string]*entry{}}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
@@ -140,7 +140,7 @@ func (c *cache) admit(e *entry) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	code := e.build.code
-	if err := c.account.Charge(int64(2*len(code) - len(e.code))); err != nil {
+	if err := c.account.Bytes.Charge(int64(2*len(code) - len(e.code))); err != nil {
 		return err
 	}
 	if e.code == nil {
@@ -156,7 +156,7 @@ func (c *cache) forget(e *entry) error {
 	if e.code != nil {
 		c.account.Entries.Add(-1)
 	}
-	return c.account.Credit(int64(len(e.code)))
+	return c.account.Bytes.Credit(int64(len(e.code)))
 }
 
 func (c *cache) release(e *entry) error {
@@ -197,7 +197,7 @@ func (c *cache) evict() (modules []uintptr, err error) {
 		size := int64(len(e.code))
 		if excess > 0 && e.build != nil {
 			modules, e.build = append(modules, e.build.id), nil
-			excess, err = excess-size, errors.Join(err, c.account.Credit(size))
+			excess, err = excess-size, errors.Join(err, c.account.Bytes.Credit(size))
 		}
 		if excess > 0 {
 			excess, err = excess-size, errors.Join(err, c.forget(e))

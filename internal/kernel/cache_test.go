@@ -10,7 +10,6 @@ import (
 	"testing/synctest"
 
 	"github.com/tierstore/tierstore/internal/nvrtc"
-	"github.com/tierstore/tierstore/stats"
 )
 
 func TestEveryInputIsInTheKey(t *testing.T) {
@@ -155,10 +154,12 @@ func TestAModuleInUseIsNeverUnloaded(t *testing.T) {
 
 func TestTheLedgerRefuses(t *testing.T) {
 	r := newRig(t, t.TempDir(), fakeCompiler{})
-	r.counters.KernelCache.SetBudget(3 * codeSize)
+	r.counters.KernelCache.Bytes.SetBudget(3 * codeSize)
 	r.use(program("a"))
 	_, err := r.get(program("b"))
-	is(t, err, stats.ErrOverBudget)
+	if err == nil || !strings.Contains(err.Error(), "kernel cache over budget") {
+		t.Errorf("got %v, want a refusal by the budget", err)
+	}
 }
 
 func TestChurn(t *testing.T) {

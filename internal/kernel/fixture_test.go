@@ -119,7 +119,7 @@ func newRig(t *testing.T, dir string, with compiler) *rig {
 	r.cache = newCache(r.device, account)
 	t.Cleanup(func() {
 		must(t, r.cache.close())
-		equal(t, "bytes left", account.Used(), 0)
+		equal(t, "bytes left", account.Bytes.Used(), 0)
 		equal(t, "entries left", account.Entries.Load(), 0)
 	})
 	return r

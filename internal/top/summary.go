@@ -55,9 +55,9 @@ func (v *view) title() line {
 	case v.err != nil:
 		state.add(alarm, " NO ANSWER ")
 	case health == stats.Healthy:
-		state.add(good, health.String())
+		state.add(good, string(health))
 	default:
-		state.addf(alarm, " %s ", v.quote(strings.ToUpper(health.String()), 10))
+		state.addf(alarm, " %s ", v.quote(strings.ToUpper(string(health)), 10))
 	}
 	window := "last " + brief(v.recent.Elapsed)
 	switch {
