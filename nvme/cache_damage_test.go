@@ -30,6 +30,7 @@ func TestOpenRemovesDamagedEntries(t *testing.T) {
 		harm(c.put("k", damageSize))
 		_, err := c.Open(t.Context(), "test", "k")
 		wantErr(t, err, ErrNoEntry, "has been removed")
+		wantErr(t, err, ErrDamaged, "")
 		c.wantKeys()
 	}
 	const table = sector + damageSize
@@ -130,7 +131,4 @@ func TestFormatVersion1AlwaysOpens(t *testing.T) {
 	must(t, os.CopyFS(c.Dir(), os.DirFS("testdata/cache-v1")))
 	e := c.open("fixture")
 	must(t, checkPayload(e, bytes.Repeat([]byte("version 1\n"), 6600)))
-	if string(e.Meta()) != "meta" {
-		t.Errorf("its metadata is %q", e.Meta())
-	}
 }

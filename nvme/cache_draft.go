@@ -35,8 +35,8 @@ type Draft struct {
 // Create reserves room for an entry of at most bound bytes, evicting the least
 // recently used ones as needed. If it fails for lack of room it has evicted none.
 // The draft must be closed.
-func (c *Cache) Create(ctx context.Context, kind, key string, meta []byte, bound int64) (*Draft, error) {
-	h, err := newHeader(kind, key, meta)
+func (c *Cache) Create(ctx context.Context, kind, key string, bound int64) (*Draft, error) {
+	h, err := newHeader(kind, key)
 	if err != nil {
 		return nil, err
 	}

@@ -25,7 +25,8 @@ type Entry struct {
 }
 
 // Open opens an entry, and notes that it was used. One that has been written to
-// since its commit is checked whole first. A damaged one is removed, and is an [ErrNoEntry].
+// since its commit is checked whole first. A damaged one is removed, and is
+// both an [ErrNoEntry] and an [ErrDamaged].
 func (c *Cache) Open(ctx context.Context, kind, key string) (*Entry, error) {
 	if c.homeless != nil {
 		return nil, fmt.Errorf("%w: there is no cache folder: %w", ErrNoEntry, c.homeless)
@@ -38,7 +39,7 @@ func (c *Cache) Open(ctx context.Context, kind, key string) (*Entry, error) {
 		e.Close()
 	}
 	if errors.Is(err, ErrDamaged) {
-		return nil, fmt.Errorf("%w: %s", ErrNoEntry, err.Error())
+		return nil, fmt.Errorf("%w: %w", ErrNoEntry, err)
 	}
 	return nil, err
 }
@@ -134,9 +135,6 @@ func (e *Entry) Name() string { return e.file.Name() }
 
 // Size returns the length of the payload.
 func (e *Entry) Size() int64 { return e.header.Size }
-
-// Meta returns the metadata that was given to Create. It must not be modified.
-func (e *Entry) Meta() []byte { return e.header.meta }
 
 // Version names the payload by its length and checksums.
 func (e *Entry) Version() string { return fmt.Sprintf("%x-%x", e.header.Size, e.header.TableSum) }

@@ -52,15 +52,15 @@ const fixedSize = 16 + 36 // a preamble and fields
 type header struct {
 	fields
 	kind, key string
-	meta      []byte
+	meta      []byte // the format has room for it, but nothing writes any
 }
 
-func newHeader(kind, key string, meta []byte) (*header, error) {
-	if n := len(kind) + len(key) + len(meta); n > maxLabel {
-		return nil, fmt.Errorf("a cache entry's kind, key and metadata take %d bytes; the limit is %d", n, maxLabel)
+func newHeader(kind, key string) (*header, error) {
+	if n := len(kind) + len(key); n > maxLabel {
+		return nil, fmt.Errorf("a cache entry's kind and key take %d bytes; the limit is %d", n, maxLabel)
 	}
-	lengths := fields{KindLen: uint32(len(kind)), KeyLen: uint32(len(key)), MetaLen: uint32(len(meta))}
-	return &header{lengths, kind, key, slices.Clone(meta)}, nil
+	lengths := fields{KindLen: uint32(len(kind)), KeyLen: uint32(len(key))}
+	return &header{fields: lengths, kind: kind, key: key}, nil
 }
 
 func (h *header) labelLen() int64 { return int64(h.KindLen) + int64(h.KeyLen) + int64(h.MetaLen) }

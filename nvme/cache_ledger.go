@@ -17,6 +17,8 @@ import (
 // It is kept in a file, so that a reservation need not list the folder. Bytes
 // are added before their file is made and subtracted after it is gone: a crash
 // leaves the count too high, never too low, and the next scan corrects it.
+// The count is signed with the folder's mtime, so it becomes unknown when
+// someone deletes an entry without the lock.
 type ledger struct {
 	*Cache
 	file  *os.File
@@ -43,7 +45,7 @@ func (c *Cache) withLedger(ctx context.Context, do func(*ledger) error) error {
 
 	l := &ledger{Cache: c, file: file, used: -1}
 	var record [16]byte
-	if readAt(file, record[:], 0) == nil && xxh3.Hash(record[:8]) == le.Uint64(record[8:]) {
+	if readAt(file, record[:], 0) == nil && c.sign(record[:8]) == le.Uint64(record[8:]) {
 		l.used = int64(le.Uint64(record[:]))
 	}
 	err = do(l)
@@ -53,8 +55,15 @@ func (c *Cache) withLedger(ctx context.Context, do func(*ledger) error) error {
 
 func (l *ledger) save() error {
 	record := le.AppendUint64(nil, uint64(l.used))
-	_, err := writeAt(l.file, le.AppendUint64(record, xxh3.Hash(record)), 0)
+	_, err := writeAt(l.file, le.AppendUint64(record, l.sign(record)), 0)
 	return writeError(err)
+}
+
+// sign returns the checksum of a count, for the folder as it is now.
+func (c *Cache) sign(count []byte) uint64 {
+	var st unix.Stat_t
+	_ = unix.Stat(c.opts.Dir, &st) // a failure spoils the checksum, which costs one scan
+	return xxh3.HashSeed(count, uint64(st.Mtim.Nano()))
 }
 
 // recount lists the folder, for the true count and the order of eviction.

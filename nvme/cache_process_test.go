@@ -43,7 +43,7 @@ func TestKilledWriterLeavesNothingInTheWay(t *testing.T) {
 		unlock, err := c.Lock(t.Context(), "test", "k")
 		must(t, err)
 		defer unlock()
-		d, err := c.Create(t.Context(), "test", "k", nil, size)
+		d, err := c.Create(t.Context(), "test", "k", size)
 		must(t, err)
 		defer d.Close()
 		fmt.Println("ready")
@@ -140,7 +140,7 @@ func TestReadOnlyFolderStillServes(t *testing.T) {
 		defer func() { must(t, unix.Setfsuid(0)) }()
 	}
 	must(t, checkPayload(c.open("k"), payloadOf("k", smallPayload)))
-	_, err := c.Create(t.Context(), "test", "k", nil, 1)
+	_, err := c.Create(t.Context(), "test", "k", 1)
 	wantErr(t, err, ErrCacheUnwritable, "make it writable")
 	_, err = c.Prune(t.Context(), 0)
 	wantErr(t, err, ErrCacheUnwritable, c.Dir())

@@ -40,7 +40,7 @@ func payloadOf(key string, size int) []byte {
 }
 
 func (c testCache) tryPut(key string, data []byte) (*Entry, error) {
-	d, err := c.Create(c.t.Context(), "test", key, []byte("meta"), int64(len(data)))
+	d, err := c.Create(c.t.Context(), "test", key, int64(len(data)))
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +117,7 @@ func TestEntryWrittenInAnyOrderReadsExactly(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	for _, size := range []int{0, 1, chunkSize, chunkSize + 1, 3<<20 + 12345} {
 		c, data := cacheIn(t, t.TempDir(), 0), payloadOf("k", size)
-		d, err := c.Create(t.Context(), "test", "../../k", []byte("meta"), int64(size)+300_000)
+		d, err := c.Create(t.Context(), "test", "../../k", int64(size)+300_000)
 		must(t, err)
 		_, err = d.WriteAt(make([]byte, size/2+2*chunkSize), 0) // to be overwritten, or cut off
 		must(t, err)
@@ -134,8 +134,8 @@ func TestEntryWrittenInAnyOrderReadsExactly(t *testing.T) {
 		must(t, errors.Join(checkPayload(committed, data), committed.Close(), d.Close(), diskprobe.Evict(committed.Name())))
 
 		e := c.open("../../k")
-		if string(e.Meta()) != "meta" || filepath.Dir(e.Name()) != c.Dir() {
-			t.Errorf("%s has the metadata %q", e.Name(), e.Meta())
+		if filepath.Dir(e.Name()) != c.Dir() {
+			t.Errorf("%s lies outside %s", e.Name(), c.Dir())
 		}
 		whole, err := io.ReadAll(io.NewSectionReader(e, 0, math.MaxInt64))
 		if err != nil || !bytes.Equal(whole, data) {
@@ -170,9 +170,9 @@ func checkRandomSpans(t *testing.T, rng *rand.Rand, e *Entry, data []byte) {
 
 func TestDraftRefusals(t *testing.T) {
 	c := cacheIn(t, t.TempDir(), 0)
-	_, err := c.Create(t.Context(), "test", "k", nil, math.MaxInt64)
+	_, err := c.Create(t.Context(), "test", "k", math.MaxInt64)
 	wantErr(t, err, ErrCacheFull, "free some of the disk")
-	d, err := c.Create(t.Context(), "test", "k", nil, 10)
+	d, err := c.Create(t.Context(), "test", "k", 10)
 	must(t, err)
 	for off, fits := range map[int64]bool{-1: false, 0: true, 6: true, 7: false, math.MaxInt64: false} {
 		if _, err := d.WriteAt([]byte("four"), off); (err == nil) != fits {
@@ -232,6 +232,17 @@ func TestEvictionSeldomScans(t *testing.T) {
 	if c.scans != 4 {
 		t.Errorf("%d scans, want one for each turnover of the folder", c.scans)
 	}
+}
+
+func TestEntryDeletedByHandLeavesItsRoom(t *testing.T) {
+	c := cacheIn(t, t.TempDir(), ledgerCost+3*entryCost)
+	for i, key := range []string{"a", "b", "c"} {
+		must(t, os.Chtimes(c.put(key, smallPayload), time.Unix(int64(1+i), 0), time.Time{}))
+	}
+	must(t, os.Remove(c.put("d", smallPayload)))
+	must(t, os.Chtimes(c.Dir(), time.Time{}, time.Unix(1, 0))) // the kernel's clock may not have ticked yet
+	c.put("e", smallPayload)
+	c.wantKeys("b", "c", "e")
 }
 
 func TestFolderDeletedByHandIsMadeAgain(t *testing.T) {

@@ -121,7 +121,7 @@ func FuzzCacheEntry(f *testing.F) {
 		}
 
 		// Whatever the ledger says, there is room.
-		d, err := c.Create(t.Context(), "test", "other", nil, 1)
+		d, err := c.Create(t.Context(), "test", "other", 1)
 		must(t, err)
 		must(t, d.Close())
 	})

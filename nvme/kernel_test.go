@@ -64,7 +64,7 @@ func TestFailedCommitLeavesTheFormerEntry(t *testing.T) {
 		t.Run(call, func(t *testing.T) {
 			c := cacheIn(t, t.TempDir(), 0)
 			c.put("k", smallPayload)
-			d, err := c.Create(t.Context(), "test", "k", nil, 0)
+			d, err := c.Create(t.Context(), "test", "k", 0)
 			must(t, err)
 			stop := failCalls(c.Dir(), call, unix.EIO)
 			_, err = d.Commit(t.Context(), 0)

@@ -93,7 +93,7 @@ func (c *Consumer) begin(ctx context.Context, o *outline) (*Draft, error) {
 	s.mu.Unlock()
 	d, err := &Draft{outline: o, consumer: c}, errConsumerClosed
 	if !closed {
-		d.file, err = s.cache.Create(ctx, publishedKind, o.key, nil, o.size)
+		d.file, err = s.cache.Create(ctx, publishedKind, o.key, o.size)
 	}
 	if err != nil {
 		s.calls.Done()

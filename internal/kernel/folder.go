@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"strings"
 	"time"
 
 	"github.com/tierstore/tierstore/nvme"
@@ -64,15 +62,14 @@ func (f folder) obtain(ctx context.Context, key string, use func([]byte) (module
 // restore loads an artifact, and removes one that the device rejects. The cache removes a damaged one itself.
 func (f folder) restore(ctx context.Context, key string, use func([]byte) (module, error)) (module, error) {
 	entry, err := f.cache.Open(ctx, artifactKind, key)
-	// Open reports damage as absence, and tells them apart only in words.
-	if errors.Is(err, nvme.ErrNoEntry) && !strings.Contains(err.Error(), nvme.ErrDamaged.Error()) {
+	if errors.Is(err, nvme.ErrNoEntry) && !errors.Is(err, nvme.ErrDamaged) {
 		return module{}, errAbsent
 	} else if err != nil {
 		return module{}, err
 	}
 	defer entry.Close()
 	if entry.Size() == 0 || entry.Size() > hardLimit {
-		return module{}, errors.Join(fmt.Errorf("no kernel has %d bytes", entry.Size()), os.Remove(entry.Name()))
+		return module{}, errors.Join(fmt.Errorf("no kernel has %d bytes", entry.Size()), entry.Remove())
 	}
 	code := make([]byte, entry.Size())
 	if _, err := entry.ReadAt(code, 0); err != nil {
@@ -80,7 +77,7 @@ func (f folder) restore(ctx context.Context, key string, use func([]byte) (modul
 	}
 	m, err := use(code)
 	if rejected(err) {
-		err = errors.Join(err, os.Remove(entry.Name()))
+		err = errors.Join(err, entry.Remove())
 	}
 	return m, err
 }
@@ -89,7 +86,7 @@ func (f folder) restore(ctx context.Context, key string, use func([]byte) (modul
 func (f folder) store(ctx context.Context, key string, code []byte) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
 	defer cancel()
-	draft, err := f.cache.Create(ctx, artifactKind, key, nil, int64(len(code)))
+	draft, err := f.cache.Create(ctx, artifactKind, key, int64(len(code)))
 	if err != nil {
 		return err
 	}

@@ -24,7 +24,7 @@ func quickDir(t testing.TB) string {
 
 // replace commits payload as seg's entry, so that the cache's checksums vouch for it.
 func replace(t testing.TB, cache *nvme.Cache, seg *segment, payload []byte) {
-	draft, err := cache.Create(t.Context(), kind, seg.key, nil, int64(len(payload)))
+	draft, err := cache.Create(t.Context(), kind, seg.key, int64(len(payload)))
 	if err != nil {
 		t.Fatal(err)
 	}

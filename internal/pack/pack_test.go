@@ -160,7 +160,7 @@ func TestBadIndexIsMissing(t *testing.T) {
 	for _, c := range []struct{ data, stored int }{{-1, 0}, {0, 0}, {16, 16}, {11_000, 11_000}, {16_400, 16_400}, {11_008, 11_024}} {
 		cache := cacheIn(t.TempDir(), 0)
 		payload := le.AppendUint16(make([]byte, c.data+1), uint16(c.stored))[1:]
-		draft, err := cache.Create(t.Context(), kind, m.open(t, cache).segments[0].key, nil, int64(len(payload)))
+		draft, err := cache.Create(t.Context(), kind, m.open(t, cache).segments[0].key, int64(len(payload)))
 		if err != nil {
 			t.Fatal(err)
 		}

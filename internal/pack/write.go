@@ -39,7 +39,7 @@ func (s *segment) write(ctx context.Context, cache *nvme.Cache, file File, opts 
 	if err := opts.Pause(ctx); err != nil { // making room is work for the disk too
 		return nil, err
 	}
-	draft, err := cache.Create(ctx, kind, s.key, nil, s.bytes+s.indexSize())
+	draft, err := cache.Create(ctx, kind, s.key, s.bytes+s.indexSize())
 	if err != nil {
 		return nil, err
 	}

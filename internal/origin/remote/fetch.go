@@ -92,7 +92,7 @@ func (f *File) download(piece int, fl *flight, split bool) error {
 		return err
 	}
 	length := f.pieceLen(piece)
-	draft, err := cache.Create(f.ctx, pieceKind, key, nil, length)
+	draft, err := cache.Create(f.ctx, pieceKind, key, length)
 	if err != nil {
 		return err
 	}

@@ -62,7 +62,7 @@ func (m *Model) recall(ctx context.Context, kind, key string) ([]byte, bool) {
 
 // remember writes a small entry if it can. A folder that cannot take it is reported for the pieces.
 func (m *Model) remember(ctx context.Context, kind, key string, data []byte) {
-	draft, err := m.cache.Create(ctx, kind, key, nil, int64(len(data)))
+	draft, err := m.cache.Create(ctx, kind, key, int64(len(data)))
 	if err != nil {
 		return
 	}
