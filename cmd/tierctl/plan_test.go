@@ -56,7 +56,7 @@ func plannedShapes(t *testing.T) map[string]string {
 	return paths
 }
 
-// float64(steady)Mean runs a model and returns the mean of its later passes.
+// steadyMean runs a model and returns the mean of its later passes.
 func steadyMean(t *testing.T, args ...string) (uploaded, read float64) {
 	t.Helper()
 	passes, steady := 6, 3
@@ -102,11 +102,11 @@ func TestPlanPredictsARun(t *testing.T) {
 
 func TestPlanKnowsAboutPacking(t *testing.T) {
 	dir := t.TempDir()
-	if err := (synth.Llama{Layers: 8, Hidden: 256, Intermediate: 1024, Heads: 4, KVHeads: 4, Vocabulary: 1024}).Write(dir); err != nil {
+	if err := (synth.Llama{Layers: 6, Hidden: 256, Intermediate: 512, Heads: 4, KVHeads: 4, Vocabulary: 256}).Write(dir); err != nil {
 		t.Fatal(err)
 	}
-	args := []string{dir, "--device=sim", "--vram=8MiB", "--ram=64MiB", "--cache-dir", t.TempDir(), "--pack"}
-	raw, estimated := reportOf[planReport](t, "plan", dir, "--device=sim", "--vram=8MiB"), reportOf[planReport](t, append([]string{"plan"}, args...)...)
+	args := []string{dir, "--device=sim", "--vram=4MiB", "--ram=64MiB", "--cache-dir", t.TempDir(), "--pack"}
+	raw, estimated := reportOf[planReport](t, "plan", dir, "--device=sim", "--vram=4MiB"), reportOf[planReport](t, append([]string{"plan"}, args...)...)
 	reportOf[verifyReport](t, append([]string{"verify"}, args...)...) // packs
 	uploaded, _ := steadyMean(t, args...)
 	if math.Abs(float64(estimated.Uploaded)-uploaded) > 0.05*uploaded || uploaded > 0.8*float64(raw.Uploaded) || estimated.Least <= raw.Least {
@@ -137,8 +137,23 @@ func TestPlannedBudgetsKeepTheirWord(t *testing.T) {
 			if plan.Least != model.LeastBudget() {
 				t.Errorf("the least budget is %d by the plan, and %d by the store", plan.Least, model.LeastBudget())
 			}
-			reportOf[planReport](t, "plan", path, "--device=sim", fmt.Sprint("--vram=", plan.Least), "--experts-per-token=8")
+			reportOf[planReport](t, "plan", path, "--device=sim", fmt.Sprint("--vram=", plan.Least))
 		})
+	}
+}
+
+func TestTheLeastBudgetServesATokenThatPicksEveryExpert(t *testing.T) {
+	tensors := []synth.Tensor{{Name: "layers.0.attn.w", DType: "U8", Shape: []int64{300_000}}}
+	for expert := range 8 {
+		tensors = append(tensors, synth.Tensor{Name: fmt.Sprintf("layers.0.mlp.experts.%d.w", expert), DType: "U8", Shape: []int64{100_000}})
+	}
+	path := filepath.Join(t.TempDir(), "m.safetensors")
+	if err := synth.Write(path, tensors, synth.Noise(1)); err != nil {
+		t.Fatal(err)
+	}
+	least := reportOf[planReport](t, "plan", path, "--device=sim").Least
+	if plan := reportOf[planReport](t, "plan", path, "--device=sim", fmt.Sprint("--vram=", least), "--experts-per-token=8"); plan.Uploaded == 0 {
+		t.Errorf("nothing streams under the least budget, %d", least)
 	}
 }
 
