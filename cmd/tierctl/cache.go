@@ -14,31 +14,16 @@ import (
 	"github.com/tierstore/tierstore/stats"
 )
 
-// cacheFlags choose the cache folder. The zero value gives the defaults.
-type cacheFlags struct {
-	dir   string
-	limit size.Size
-}
-
-func (f *cacheFlags) define(cmd *cobra.Command) {
-	cmd.Flags().StringVar(&f.dir, "cache-dir", "", "the cache `FOLDER` (default $TIERSTORE_CACHE_DIR, else ~/.cache/tierstore)")
-	define(cmd, &f.limit, parseBudget, "cache-size SIZE", "limit of the cache folder, such as 500GiB, or 20% of its disk (default up to 50%)")
-}
-
-func (f *cacheFlags) limitBytes() (int64, error) {
-	return resolve(f.limit, "--cache-size", nvme.NewCache(nvme.CacheOptions{Dir: f.dir}, stats.New(nil)).DiskSize)
-}
-
 // command completes cmd as one that works on the cache folder and prints a report.
 func (f *cacheFlags) command(con *console, cmd *cobra.Command, run func(context.Context, *nvme.Cache) (report, error)) *cobra.Command {
 	f.define(cmd)
 	cmd.Args = noArgs
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		limit, err := f.limitBytes()
+		opts, err := f.options()
 		if err != nil {
 			return err
 		}
-		r, err := run(cmd.Context(), nvme.NewCache(nvme.CacheOptions{Dir: f.dir, Limit: limit}, stats.New(nil)))
+		r, err := run(cmd.Context(), nvme.NewCache(opts, stats.New(nil)))
 		if err != nil {
 			return err
 		}

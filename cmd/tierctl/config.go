@@ -16,13 +16,6 @@ import (
 	"github.com/tierstore/tierstore/internal/text"
 )
 
-// modelConfig is a model to load at the start.
-type modelConfig struct {
-	path, name string
-	priority   int64
-	warm, pin  bool
-}
-
 // settings are flags, by name, that the environment and a config file can set too.
 // Each source fills in only what is not set yet, so the first one applied wins.
 type settings map[string]*pflag.Flag
@@ -120,90 +113,6 @@ func readTOML(path string) (table map[string]any, err error) {
 		return nil, fmt.Errorf(`%w; the file must be TOML in UTF-8, with text in quotes, as in vram = "20GiB"`, err)
 	}
 	return table, nil
-}
-
-// modelTables accepts both of TOML's ways to write a list of tables.
-func modelTables(value any) (tables []map[string]any, err error) {
-	errShape := errors.New(`start each model with a line [[models]], followed by path = "..."`)
-	switch list := value.(type) {
-	case nil:
-		return nil, nil
-	case []map[string]any:
-		return list, nil
-	case []any:
-		for _, item := range list {
-			table, ok := item.(map[string]any)
-			if !ok {
-				return nil, errShape
-			}
-			tables = append(tables, table)
-		}
-		return tables, nil
-	}
-	return nil, errShape
-}
-
-// parseModel returns m with what a [[models]] table says.
-func (s settings) parseModel(m modelConfig, table map[string]any) (modelConfig, error) {
-	setters := map[string]func(any) error{
-		"path":     setter(&m.path, "text in quotes"),
-		"name":     setter(&m.name, "text in quotes"),
-		"priority": setter(&m.priority, "a whole number"),
-		"warm":     setter(&m.warm, "true or false"),
-		"pin":      setter(&m.pin, "true or false"),
-	}
-	for _, key := range sortedKeys(table) {
-		switch set := setters[key]; {
-		case set != nil:
-			if err := set(table[key]); err != nil {
-				return m, fmt.Errorf("%s = %#v: %w", key, table[key], err)
-			}
-		case s[key] != nil:
-			return m, fmt.Errorf("%q is a key of the store; move it above the first [[models]]", key)
-		default:
-			return m, unknownKey(key, sortedKeys(setters))
-		}
-	}
-	if m.path == "" {
-		return m, errors.New(`it has no path; add path = "..."`)
-	}
-	return m, nil
-}
-
-func setter[T any](dst *T, kind string) func(any) error {
-	return func(value any) error {
-		typed, ok := value.(T)
-		if !ok {
-			return fmt.Errorf("use %s", kind)
-		}
-		*dst = typed
-		return nil
-	}
-}
-
-func unknownKey(key string, known []string) error {
-	lower := strings.ToLower(key)
-	nearest := slices.MinFunc(known, func(a, b string) int { return editDistance(lower, a) - editDistance(lower, b) })
-	return fmt.Errorf("unknown key %q; the nearest known one is %q", key, nearest)
-}
-
-// editDistance counts the insertions, deletions and replacements of bytes that turn a into b.
-func editDistance(a, b string) int {
-	row := make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range len(a) {
-		diagonal := row[0]
-		row[0]++
-		for j := range len(b) {
-			if a[i] != b[j] {
-				diagonal++
-			}
-			diagonal, row[j+1] = row[j+1], min(diagonal, row[j]+1, row[j+1]+1)
-		}
-	}
-	return row[len(b)]
 }
 
 func sortedKeys[V any](m map[string]V) []string { return slices.Sorted(maps.Keys(m)) }

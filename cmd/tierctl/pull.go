@@ -10,7 +10,6 @@ import (
 	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/nvme"
-	"github.com/tierstore/tierstore/stats"
 )
 
 func pullCommand(con *console) *cobra.Command {
@@ -40,12 +39,6 @@ origin down. After an interruption, run pull again and it resumes.`,
 	}
 	flags.define(cmd)
 	return cmd
-}
-
-// reading returns how a command without a store reads a checkpoint.
-func (f *cacheFlags) reading(con *console) (remote.Options, error) {
-	limit, err := f.limitBytes()
-	return remote.Options{Cache: nvme.CacheOptions{Dir: f.dir, Limit: limit}, Counters: stats.New(nil), Logger: con.logger()}, err
 }
 
 type pullReport struct {

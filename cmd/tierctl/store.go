@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,7 +12,6 @@ import (
 	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
-	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -54,11 +51,11 @@ func (f *storeFlags) definePack(cmd *cobra.Command, usage string) {
 
 // forecast lays out the checkpoint at path as a store with these flags would.
 func (f *storeFlags) forecast(ctx context.Context, path string, device vram.Info) (*forecast.Model, error) {
-	limit, err := f.cache.limitBytes()
+	cache, err := f.cache.options()
 	if err != nil {
 		return nil, err
 	}
-	return forecast.Open(ctx, path, device, nvme.CacheOptions{Dir: f.cache.dir, Limit: limit}, f.pack)
+	return forecast.Open(ctx, path, device, cache, f.pack)
 }
 
 func (f *storeFlags) defineDevice(cmd *cobra.Command, usage string) {
@@ -93,24 +90,6 @@ func (f *storeFlags) withStoreOn(con *console, dev vram.Device, use func(*tiered
 		return err
 	}
 	return errors.Join(use(store), store.Close())
-}
-
-// createTrace overwrites an earlier trace and nothing else: a slip of the hand could name the checkpoint.
-func createTrace(path string) (*os.File, error) {
-	if info, err := os.Stat(path); err == nil && info.Mode().IsRegular() && info.Size() > 0 && !isTrace(path) {
-		return nil, fmt.Errorf("--trace %s exists and is not a trace; remove it, or name another file", path)
-	}
-	return os.Create(path)
-}
-
-func isTrace(path string) bool {
-	file, err := os.Open(path)
-	if err != nil {
-		return false
-	}
-	defer file.Close()
-	_, err = trace.NewReader(file).Read()
-	return err == nil || errors.Is(err, io.EOF)
 }
 
 func (f *storeFlags) openDevice() (vram.Device, error) {
