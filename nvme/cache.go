@@ -15,7 +15,8 @@ import (
 )
 
 var (
-	// ErrNoEntry is returned by [Cache.Open] for an entry that is absent, was evicted or was found damaged.
+	// ErrNoEntry is returned by [Cache.Open] for an entry that is absent, was evicted or was
+	// found damaged. In the last case the error is an [ErrDamaged] too.
 	ErrNoEntry = errors.New("no such entry")
 	// ErrDamaged is returned by an entry that fails a check. It is removed, unless the folder is read-only.
 	ErrDamaged = errors.New("damaged cache entry")
@@ -42,7 +43,7 @@ type CacheOptions struct {
 // a key, under a size limit. It is safe for concurrent use, also by several processes.
 //
 // Whoever has an entry or a draft open holds a shared flock on it, and eviction
-// needs an exclusive one. Names come and go only under the lock of the [ledger].
+// needs an exclusive one. Names come and go only under the lock of the ledger.
 // The kernel drops the locks of a process that dies, so none is ever stale.
 type Cache struct {
 	opts     CacheOptions

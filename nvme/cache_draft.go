@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sort"
 	"sync"
-	"time"
 
 	"github.com/zeebo/xxh3"
 	"golang.org/x/sys/unix"
@@ -146,93 +145,6 @@ func (d *Draft) Written() int64 {
 		return 0
 	}
 	return d.written[0].end
-}
-
-// Commit makes the first size bytes an entry, in place of any with that key,
-// and returns it open. Those who have the former entry open keep its bytes.
-// If a byte is unwritten the draft stays as it was; any other failure discards it.
-func (d *Draft) Commit(ctx context.Context, size int64) (*Entry, error) {
-	d.inUse.Lock()
-	defer d.inUse.Unlock()
-	switch written := d.Written(); {
-	case d.file == nil:
-		return nil, errDraftOver
-	case size < 0 || size > written:
-		return nil, fmt.Errorf("a draft cannot be committed at %d bytes: byte %d was never written", size, written)
-	}
-	e, err := d.commit(ctx, size)
-	if err != nil {
-		return nil, errors.Join(err, d.discard())
-	}
-	d.closeFile()
-	return e, nil
-}
-
-func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
-	table, err := d.seal(size)
-	if err != nil {
-		return nil, writeError(err)
-	}
-	var e *Entry
-	err = d.cache.withLedger(ctx, func(l *ledger) error {
-		if err := errors.Join(context.Cause(ctx), refuseNewer(d.target())); err != nil {
-			return err
-		}
-		file, err := d.install(ctx, l)
-		if err == nil {
-			e = &Entry{cache: d.cache, file: file, header: d.header, sums: table}
-			e.noteUse(unix.Timespec{Sec: d.header.Stamp})
-		}
-		return err
-	})
-	// Should the new name not reach the disk, the entry is only made again.
-	if dir, err := os.Open(d.cache.Dir()); err == nil {
-		_ = onPath("sync", dir.Name(), dir.Sync)
-		dir.Close()
-	}
-	return e, err
-}
-
-// seal writes the checksums and the header, and waits for the disk.
-func (d *Draft) seal(size int64) (table []byte, err error) {
-	h, buf := d.header, make([]byte, chunkSize)
-	for i, sum := range d.sums[:chunks(size)] {
-		off := int64(i) * chunkSize
-		if chunk := buf[:min(chunkSize, size-off)]; sum == 0 || len(chunk) < chunkSize {
-			if err := readAt(d.file, chunk, h.payload()+off); err != nil {
-				return nil, err
-			}
-			sum = xxh3.Hash(chunk)
-		}
-		table = le.AppendUint64(table, sum)
-	}
-	// The stamp lies in the past, so that on the coarsest clock a write still changes the mtime.
-	h.Size, h.Stamp, h.TableSum = size, time.Now().Unix()&^1-2, xxh3.Hash(table)
-	_, tableErr := writeAt(d.file, table, h.table())
-	_, headerErr := writeAt(d.file, h.encode(), 0)
-	return table, errors.Join(tableErr, headerErr, onPath("sync", d.file.Name(), d.file.Sync))
-}
-
-// install gives back what was reserved and not needed, and renames the draft into
-// place. That comes last, so that a failure leaves the former entry as it was.
-func (d *Draft) install(ctx context.Context, l *ledger) (*File, error) {
-	if err := d.setLength(d.file); err != nil {
-		return nil, writeError(err)
-	}
-	l.used -= d.reserved.cost - costOf(d.header.fileSize())
-	file, err := l.openHeld(ctx, d.file.Name())
-	if errors.Is(err, ErrNoEntry) {
-		return nil, writeError(&os.PathError{Op: "open", Path: d.file.Name(), Err: unix.ENOENT})
-	} else if err != nil {
-		return nil, err
-	}
-	former, _ := statFile(d.target())
-	if err := onPath("rename", d.file.Name(), func() error { return os.Rename(d.file.Name(), d.target()) }); err != nil {
-		return nil, errors.Join(writeError(err), file.Close())
-	}
-	l.used -= former.cost
-	file.name = d.target()
-	return file, nil
 }
 
 // Close discards the draft, unless it was committed.

@@ -1,4 +1,3 @@
-// Package text makes strings from untrusted files safe to print.
 package text
 
 import (
