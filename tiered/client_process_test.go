@@ -163,6 +163,7 @@ func TestKilledClientsLeakNothing(t *testing.T) {
 }
 
 func TestAHungClientIsShownAndHoldsUpNobody(t *testing.T) {
+	t.Parallel()
 	const size = 64 << 10
 	f := evenLayers(t, 6, size)
 	server := newServed(t, f, tiered.Options{Device: "sim", VRAM: 4 * size})

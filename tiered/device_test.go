@@ -14,6 +14,7 @@ import (
 const leastRAM = 64 << 10
 
 func TestExactBytesPassAfterPass(t *testing.T) {
+	t.Parallel()
 	onDevices(t, func(t *testing.T, dev vram.Device) {
 		granule := dev.Info().Granule
 		f := transformer(t, granule, 8, 3)

@@ -42,6 +42,9 @@ func TestEachDiskCallFailsInTurn(t *testing.T) {
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			f := c.fixture(t)
+			if filepath.IsAbs(f.path) { // a hub is named in the environment
+				t.Parallel()
+			}
 			for _, call := range c.calls {
 				for nth := int64(1); ; nth++ {
 					if c.sampled {

@@ -14,6 +14,7 @@ import (
 var errInjected = errors.New("injected fault")
 
 func TestEachDeviceCallFailsInTurn(t *testing.T) {
+	t.Parallel()
 	f := transformer(t, unit, 2, 1)
 	for _, call := range []string{
 		"Reserve", "Unreserve", "Create", "Destroy", "Map", "Unmap", "Pin",

@@ -124,6 +124,7 @@ func TestAnEnginesIllegalAddressLosesTheDevice(t *testing.T) {
 
 // Whichever call meets the loss, the rig's Close must succeed and leave nothing behind.
 func TestTheDeviceIsLostAtEachCallInTurn(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		fixture *fixture
 		opts    tiered.Options

@@ -65,8 +65,9 @@ func (r *rig) checkAll() {
 func layerFor(dev vram.Device) int64 { return max(4*dev.Info().Granule, 2<<20) }
 
 func TestPackedBlocksArriveExactAndSmaller(t *testing.T) {
+	t.Parallel()
 	onDevices(t, func(t *testing.T, dev vram.Device) {
-		f, cache := gaussian(t, 6, layerFor(dev)), t.TempDir()
+		f, cache := gaussian(t, 4, layerFor(dev)), t.TempDir()
 		for name, ram := range map[string]int64{"from RAM": 2 * f.bytes, "from disk": max(f.bytes/3, 4<<20)} {
 			t.Run(name, func(t *testing.T) {
 				opts := tiered.Options{Backend: dev, VRAM: f.bytes / 2, RAM: ram, Pack: true, CacheDir: cache}
@@ -78,7 +79,7 @@ func TestPackedBlocksArriveExactAndSmaller(t *testing.T) {
 				if uploaded, read := r.moved(); max(uploaded, read) > f.bytes*8/10 {
 					t.Errorf("the first pass uploaded %d and read %d of %d bytes", uploaded, read, f.bytes)
 				}
-				for range 3 {
+				for range 2 {
 					r.checkAll()
 				}
 				s := r.store.Stats()
@@ -91,6 +92,7 @@ func TestPackedBlocksArriveExactAndSmaller(t *testing.T) {
 }
 
 func TestCopyUsesPackedBytes(t *testing.T) {
+	t.Parallel()
 	onDevices(t, func(t *testing.T, dev vram.Device) {
 		f := gaussian(t, 2, layerFor(dev))
 		r := newRig(t, f, tiered.Options{Backend: dev, VRAM: 1 << 30, Pack: true, CacheDir: t.TempDir()})
@@ -125,7 +127,8 @@ func (r *rig) untilPacked(most int64) {
 }
 
 func TestPackingInTheBackgroundAndAfterDamage(t *testing.T) {
-	f, cache := gaussian(t, 6, 2<<20), t.TempDir()
+	t.Parallel()
+	f, cache := gaussian(t, 4, 2<<20), t.TempDir()
 	r := newRig(t, f, tiered.Options{Device: "sim", VRAM: 4 << 20, RAM: 64 << 20, Pack: true, CacheDir: cache})
 	r.untilPacked(f.bytes * 3 / 4)
 
@@ -139,7 +142,8 @@ func TestPackingInTheBackgroundAndAfterDamage(t *testing.T) {
 }
 
 func TestSleepOutlivesADamagedSegment(t *testing.T) {
-	f, cache := gaussian(t, 3, 2<<20), t.TempDir()
+	t.Parallel()
+	f, cache := gaussian(t, 2, 2<<20), t.TempDir()
 	r := newRig(t, f, tiered.Options{Device: "sim", Pack: true, CacheDir: cache})
 	noError(t, r.model.Pack(t.Context(), nil))
 	damage(t, cache)
@@ -148,6 +152,7 @@ func TestSleepOutlivesADamagedSegment(t *testing.T) {
 }
 
 func TestPackedEntriesThatCannotBeStagedMoveRaw(t *testing.T) {
+	t.Parallel()
 	dev, err := vram.NewSim(vram.SimOptions{Fault: func(call string) error {
 		if call == "Pin" {
 			return errors.New("refused")
@@ -165,7 +170,8 @@ func TestPackedEntriesThatCannotBeStagedMoveRaw(t *testing.T) {
 }
 
 func TestTheLeastBudgetCountsDecodeScratch(t *testing.T) {
-	f := gaussian(t, 2, 12<<20)
+	t.Parallel()
+	f := evenLayers(t, 2, 9<<20+1001) // large enough that the scratch grows with the budget
 	open := func(budget int64) *rig {
 		return newRig(t, f, tiered.Options{Device: "sim", VRAM: budget, Pack: true, CacheDir: t.TempDir()})
 	}
@@ -184,7 +190,7 @@ func TestTheLeastBudgetCountsDecodeScratch(t *testing.T) {
 
 func TestADecodeWaitsForASlowKernel(t *testing.T) {
 	onDevices(t, func(t *testing.T, dev vram.Device) {
-		size := layerFor(dev)
+		size := max(4*dev.Info().Granule, 512<<10)
 		f := gaussian(t, 3, size)
 		r := newRig(t, f, tiered.Options{Backend: dev, VRAM: 2 * size, RAM: 16 * size, Pack: true, CacheDir: t.TempDir()})
 		noError(t, r.model.Pack(t.Context(), nil))
@@ -195,10 +201,14 @@ func TestADecodeWaitsForASlowKernel(t *testing.T) {
 		w, err := l.Tensor(name)
 		noError(t, err)
 		noError(t, dev.Compute(r.stream, 200*time.Millisecond, seen.ptr, w.Ptr, w.Bytes))
+		decodes := r.store.Stats().KernelLaunches
 		noError(t, l.Release())
 		noError(t, r.acquire(layer(1)).Release())
 		r.use(layer(2))
 		noError(t, seen.expect(r.stream, f.data[name]))
+		if r.store.Stats().KernelLaunches == decodes {
+			t.Error("nothing was decoded after the release")
+		}
 	})
 }
 

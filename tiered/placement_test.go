@@ -56,6 +56,7 @@ func (r *rig) addresses() map[string]vram.Ptr {
 }
 
 func TestSteadyPassesMoveLittleMoreThanTheBudgetsForce(t *testing.T) {
+	t.Parallel()
 	const layers, size = 32, 600<<10 + 512
 	f := evenLayers(t, layers, size)
 	for _, inVRAM := range []int64{3, 12, 22} {
