@@ -53,11 +53,11 @@ func (s local) setRAM(ctx context.Context, budget int64) error {
 	s.pipe.Paused(func() {
 		s.ram.SetBudget(budget)
 		s.mu.Lock()
-		defer s.mu.Unlock()
 		s.policy.SetBudget(s.policyBudget())
 		s.shareRAM()
+		s.mu.Unlock()
+		s.ram.SetBudget(budget) // again, for what the new plan let go of
 	})
-	s.ram.SetBudget(budget) // again, for what the new plan let go of
 	return nil
 }
 
