@@ -12,6 +12,7 @@ import torch
 from decoder import Decoder, accelerate_model, check, plain_model
 from harness import Comparison, Link, Setup, free_memory, synchronize
 from overlap import Overlap, pin_layers
+from tables import LIMIT
 
 import tierstore
 
@@ -36,8 +37,8 @@ def _offloaded(
 ) -> dict[str, Any]:
     budget = setup.size * percent // 100
     result = Comparison(f"offload-{percent}", f"Decoding with {percent}% of the model in VRAM", "tokens/s")
-    result.contenders["the link's limit"] = lambda: link.speed() * 1e9 / (setup.size - budget)
-    result.note("the link's limit", uploaded_bytes_a_token=setup.size - budget, vram_bytes=budget)
+    result.contenders[LIMIT] = lambda: link.speed() * 1e9 / (setup.size - budget)
+    result.note(LIMIT, uploaded_bytes_a_token=setup.size - budget, vram_bytes=budget)
     decoders: dict[str, Decoder] = {}
     for name, disk in (("accelerate, CPU", False), ("accelerate, disk", True)):
         with result.attempt(name):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 RAW, PACKED = "tierstore", "tierstore, packed"
-LINK, DISK, LIMIT = "the link", "the disk", "the link's limit"
+LINK, DISK, LIMIT = "the link", "the disk", "the link, all of the budget resident"
 ACCELERATE, OVERLAP = "accelerate, CPU", "hand-written overlap"
 
 
@@ -29,6 +29,12 @@ class Results:
 
     def ratio(self, key: str, name: str, other: str) -> float:
         return self.median(key, name) / self.median(key, other)
+
+    def link_use(self, key: str, name: str) -> float:
+        """Return the share of the link's speed at which a decoder's bytes move."""
+        speed = self.ratio(key, name, LIMIT)
+        ours, least = (self.comparison(key)["details"][n]["uploaded_bytes_a_token"] for n in (name, LIMIT))
+        return speed * ours / least
 
     def fastest_peer(self, key: str) -> str:
         peers = [name for name in self.comparison(key).get("figures", ()) if name not in (RAW, PACKED, LINK, DISK)]
@@ -125,7 +131,7 @@ def bars(r: Results) -> str:
         ("The same, packed", "the disk", 1.25, limit("cold file to VRAM, packed")),
         ("Warm load from Python", "the fastest peer", 1, ratio("warm", RAW)),
         ("The same, packed", "the fastest peer", 1.15, ratio("warm", PACKED)),
-        (half, "the link's limit", 0.92, ratio("offload-50", RAW, LIMIT)),
+        (half, "the link's limit, for the bytes that it moves", 0.92, lambda: r.link_use("offload-50", RAW)),
         ("The same", "accelerate", 8, ratio("offload-50", RAW, ACCELERATE)),
         ("The same, packed", "accelerate", 12, ratio("offload-50", PACKED, ACCELERATE)),
         ("The same, packed", "the hand-written overlap", 1.3, ratio("offload-50", PACKED, OVERLAP)),
