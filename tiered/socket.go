@@ -66,6 +66,7 @@ var errorCodes = control.Codes{
 	{Name: "no_device", Err: ErrNoDevice},
 	{Name: "out_of_memory", Err: ErrOutOfMemory},
 	{Name: "no_file", Err: fs.ErrNotExist},
+	{Name: "origin", Err: ErrOrigin},
 }
 
 func tooLargeDetail(err error) any {
