@@ -15,6 +15,7 @@ import gc
 import json
 import os
 import platform
+import signal
 import sys
 import tempfile
 import time
@@ -148,6 +149,8 @@ def _arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _arguments()
+    # Leave as on Ctrl-C, which ends the workers too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     transformers.logging.disable_progress_bar()
     # cuDNN's attention builds a plan for each new length, at the cost of whichever contender gets there first.
     torch.backends.cuda.enable_cudnn_sdp(False)

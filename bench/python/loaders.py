@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import safetensors.torch
@@ -13,7 +14,8 @@ from harness import Setup
 import tierstore
 
 Tensors = dict[str, torch.Tensor]
-Load = Callable[[], Tensors]
+# A load leaves its teardown on the stack, off the clock, as tierstore leaves its own to a thread.
+Load = Callable[[ExitStack], Tensors]
 # Names in capitals are environment variables, and the others are arguments.
 Setting = dict[str, Any]
 
@@ -24,7 +26,7 @@ def _paths(setup: Setup) -> list[str]:
 
 def _file_by_file(load_file: Callable[..., Tensors], setup: Setup, **options: Any) -> Load:
     paths = _paths(setup)
-    return lambda: {name: t for path in paths for name, t in load_file(path, setup.device, **options).items()}
+    return lambda _: {name: t for path in paths for name, t in load_file(path, setup.device, **options).items()}
 
 
 def with_safetensors(setup: Setup, **options: Any) -> Load:
@@ -36,20 +38,21 @@ def with_tierstore(setup: Setup, **options: Any) -> Load:
 
 
 def with_transformers(setup: Setup) -> Load:
-    return lambda: plain_model(setup).state_dict()
+    return lambda _: plain_model(setup).state_dict()
 
 
-def with_fastsafetensors(setup: Setup, max_copy_block_size: int = 16 << 30, **options: Any) -> Load:
+def with_fastsafetensors(
+    setup: Setup, max_copy_block_size: int = 16 << 30, inflight: bool = False, **options: Any
+) -> Load:
     from fastsafetensors import SafeTensorsFileLoader
 
-    def load() -> Tensors:
+    def load(teardown: ExitStack) -> Tensors:
         loader = SafeTensorsFileLoader(None, setup.device, **options)
         loader.add_filenames({0: _paths(setup)})
-        buffers = loader.copy_files_to_device(max_copy_block_size=max_copy_block_size)
-        tensors = {name: buffers.get_tensor(name) for name in loader.get_keys()}
-        buffers.close()
-        loader.close()
-        return tensors
+        buffers = loader.copy_files_to_device(max_copy_block_size=max_copy_block_size, allow_inflight=inflight)
+        teardown.callback(loader.close)
+        teardown.callback(buffers.close)
+        return {name: buffers.get_tensor(name) for name in loader.get_keys()}
 
     return load
 
@@ -57,10 +60,10 @@ def with_fastsafetensors(setup: Setup, max_copy_block_size: int = 16 << 30, **op
 def with_runai(setup: Setup) -> Load:
     from runai_model_streamer import SafetensorsStreamer
 
-    def load() -> Tensors:
-        with SafetensorsStreamer() as streamer:
-            streamer.stream_files(_paths(setup), device=setup.device)
-            return {name: tensor.to(setup.device) for name, tensor in streamer.get_tensors()}
+    def load(teardown: ExitStack) -> Tensors:
+        streamer = teardown.enter_context(SafetensorsStreamer())
+        streamer.stream_files(_paths(setup), device=setup.device)
+        return {name: tensor.to(setup.device) for name, tensor in streamer.get_tensors()}
 
     return load
 
@@ -68,14 +71,15 @@ def with_runai(setup: Setup) -> Load:
 def with_instanttensor(setup: Setup, backend: str, **options: Any) -> Load:
     from instanttensor import Backend, safe_open
 
-    def load() -> Tensors:
-        with safe_open(_paths(setup), "pt", setup.device, backend=getattr(Backend, backend), **options) as file:
-            return dict(file.tensors())
+    def load(teardown: ExitStack) -> Tensors:
+        file = safe_open(_paths(setup), "pt", setup.device, backend=getattr(Backend, backend), **options)
+        return dict(teardown.enter_context(file).tensors())
 
     return load
 
 
 _BUFFERED = {"FASTSAFETENSORS_ODIRECT": 0, "nogds": True}
+_KEEP = {"INSTANTTENSOR_CACHE_BUFFER": 1}  # its pinned buffers, from one load to the next
 _STRATEGY = "RUNAI_STREAMER_FS_STRATEGY"
 
 # For each name: the loader, its settings for warm files, and those for cold ones. safetensors is first, since the
@@ -86,7 +90,7 @@ LOADERS: dict[str, tuple[Callable[..., Load], list[Setting], list[Setting]]] = {
     "fastsafetensors": (
         with_fastsafetensors,
         [
-            _BUFFERED | {"max_copy_block_size": 256 << 20},
+            _BUFFERED | {"max_copy_block_size": 64 << 20, "bbuf_size_kb": 32 << 10, "inflight": True},
             _BUFFERED | {"max_copy_block_size": 64 << 20, "bbuf_size_kb": 32 << 10},
             _BUFFERED | {"max_copy_block_size": 256 << 20, "bbuf_size_kb": 128 << 10},
         ],
@@ -106,11 +110,11 @@ LOADERS: dict[str, tuple[Callable[..., Load], list[Setting], list[Setting]]] = {
         with_instanttensor,
         [
             {"backend": "MMAP"},
-            {"backend": "MMAP", "concurrency": 16},
-            {"backend": "MMAP", "chunk_size": 8 << 20},
-            {"backend": "URING_BUFFERED"},
+            _KEEP | {"backend": "MMAP", "concurrency": 16},
+            _KEEP | {"backend": "MMAP"},
+            _KEEP | {"backend": "URING_BUFFERED"},
         ],
-        [{"backend": "URING"}, {"backend": "AIO"}],
+        [_KEEP | {"backend": "URING", "io_depth": 32}, _KEEP | {"backend": "AIO", "io_depth": 64}],
     ),
     "tierstore": (with_tierstore, [{}], [{}]),
     "tierstore, packed": (with_tierstore, [{"pack": True}], [{"pack": True}]),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -59,7 +60,8 @@ def _loads(setup: Setup, prepare: Callable[..., Load], setting: Setting) -> Iter
     load = prepare(setup, **{name: value for name, value in setting.items() if not name.isupper()})
     uploads = _count_uploads()
     while True:
-        seconds, tensors = timed(load)
+        with ExitStack() as teardown:
+            seconds, tensors = timed(partial(load, teardown))
         if any(tensor.device != device for tensor in tensors.values()):
             raise RuntimeError(f"a tensor is not on {device}")
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}

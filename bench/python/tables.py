@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -157,6 +158,14 @@ def headline(r: Results) -> str:
         ("Restarting beside `tierctl serve`", "restart", "tierstore, connected", ["from_pretrained"]),
     ]
     rows = []
+    for work, name, limit in (
+        ("A first load from the page cache", "page cache to VRAM, first load", LINK),
+        ("A first load from the disk", "cold file to VRAM", DISK),
+    ):
+        with suppress(NoFigureError):
+            raw, packed = r.limit(name), r.limit(f"{name}, packed")
+            measured = f"{number(raw['value'])} GB/s; packed, {number(packed['value'])}"
+            rows.append([work, measured, f"{limit}: {number(raw['limit'])}"])
     for work, key, ours, rivals in lines:
         figures = r.comparison(key).get("figures", {})
         try:

@@ -64,7 +64,8 @@ def safe_open(paths, *_, **__):
         "InstantTensor": "RuntimeError: 1 tensors differ from safetensors', such as lm_head.weight",
     }
     offload = comparisons["offload-50"]["details"]
-    assert offload["hand-written overlap"]["vram_bytes"] <= offload["the link, all of the budget resident"]["vram_bytes"]
+    budget = offload["the link, all of the budget resident"]["vram_bytes"]
+    assert offload["hand-written overlap"]["vram_bytes"] <= budget
 
 
 def test_a_worker_that_hangs_is_ended(run_python):
