@@ -2,12 +2,14 @@ package tiered_test
 
 import (
 	"context"
+	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"log"
 	"os"
 	"path/filepath"
+	"slices"
 
-	"github.com/tierstore/tierstore/internal/checkpoint/synth"
 	"github.com/tierstore/tierstore/tiered"
 )
 
@@ -57,11 +59,19 @@ func writeModel() string {
 	if err != nil {
 		log.Fatal(err)
 	}
-	tensors := make([]synth.Tensor, 3)
-	for i := range tensors {
-		tensors[i] = synth.Tensor{Name: fmt.Sprintf("model.layers.%d.weight", i), DType: "BF16", Shape: []int64{512, 1024}}
+	const size = 512 * 1024 * 2
+	tensors := map[string]any{}
+	for i := range 3 {
+		tensors[fmt.Sprintf("model.layers.%d.weight", i)] = map[string]any{
+			"dtype": "BF16", "shape": []int{512, 1024}, "data_offsets": []int{i * size, (i + 1) * size},
+		}
 	}
-	if err := synth.Write(filepath.Join(dir, "model.safetensors"), tensors, synth.Noise(1)); err != nil {
+	header, err := json.Marshal(tensors)
+	if err != nil {
+		log.Fatal(err)
+	}
+	file := slices.Concat(binary.LittleEndian.AppendUint64(nil, uint64(len(header))), header, make([]byte, 3*size))
+	if err := os.WriteFile(filepath.Join(dir, "model.safetensors"), file, 0o600); err != nil {
 		log.Fatal(err)
 	}
 	return dir

@@ -193,3 +193,11 @@ func (l *Lease) markEnd() (*vram.Fence, error) {
 	}
 	return end, err
 }
+
+// leases returns all that are out. It is called with Store.mu held.
+func (s *Store) leases() (all []*Lease) {
+	for _, c := range s.consumers {
+		all = append(all, c.leases...)
+	}
+	return all
+}

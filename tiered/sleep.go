@@ -138,10 +138,7 @@ func (m *Model) fitting() (names []string) {
 	s := m.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var leases []*Lease
-	for _, c := range s.consumers {
-		leases = append(leases, c.leases...)
-	}
+	leases := s.leases()
 	var all []*group
 	for _, experts := range []bool{false, true} {
 		for i := range m.groups {

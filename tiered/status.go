@@ -140,11 +140,8 @@ func (m *Model) blockTiers() []stats.Tier {
 
 func (m *Model) holders() map[*group][]string {
 	s := m.store
-	var leases []*Lease
 	s.mu.Lock()
-	for _, c := range s.consumers {
-		leases = append(leases, c.leases...)
-	}
+	leases := s.leases()
 	s.mu.Unlock()
 	holders := map[*group][]string{}
 	for _, l := range leases {

@@ -3,7 +3,6 @@ package remote
 import (
 	"cmp"
 	"context"
-	"errors"
 	"io/fs"
 	"log/slog"
 	"strings"
@@ -13,7 +12,6 @@ import (
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/origin"
 	_ "github.com/tierstore/tierstore/internal/origin/hub" // it needs no SDK, so every program has it
-	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
 )
@@ -101,27 +99,3 @@ func (m *Model) readHeaders(ctx context.Context, url string, list listing) (err 
 
 // Cancel makes reads that wait for the origin fail with cause, now and from now on.
 func (m *Model) Cancel(cause error) { m.cancel(cause) }
-
-// isUncacheable reports whether err says that the cache folder cannot take an entry.
-func isUncacheable(err error) bool {
-	return errors.Is(err, nvme.ErrCacheFull) || errors.Is(err, nvme.ErrCacheUnwritable) || errors.Is(err, nvme.ErrCacheVersion)
-}
-
-// ErrOrigin is matched by every failure of an origin.
-var ErrOrigin = errors.New("the model's origin failed")
-
-// failure is an origin's error about a model or file.
-type failure struct {
-	subject string
-	err     error
-}
-
-func (f failure) Error() string {
-	return text.Safe(strings.TrimPrefix(f.subject+": "+f.err.Error(), ": "))
-}
-
-func (f failure) Unwrap() error { return f.err }
-
-func (f failure) Is(target error) bool {
-	return target == ErrOrigin || target == nvme.ErrChanged && errors.Is(f.err, origin.ErrChanged)
-}
