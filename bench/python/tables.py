@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 RAW, PACKED = "tierstore", "tierstore, packed"
-LINK, DISK, LIMIT = "the link", "the disk", "the link, all of the budget resident"
+LINK, DISK, LIMIT = "the link", "the disk", "ideal for raw bytes"
 ACCELERATE, OVERLAP = "accelerate, CPU", "hand-written overlap"
 
 

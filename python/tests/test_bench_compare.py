@@ -51,7 +51,7 @@ def safe_open(paths, *_, **__):
         "warm": {"the link", "safetensors", "transformers", *ours},
         "forward": {"transformers", "tierstore"},
         "generate": {"transformers", "tierstore"},
-        "offload-50": {"the link, all of the budget resident", "accelerate, disk", "hand-written overlap", *ours},
+        "offload-50": {"ideal for raw bytes", "accelerate, disk", "hand-written overlap", *ours},
         "experts": {"tierstore"},
         "restart": {"from_pretrained", "tierstore, connected"},
         "socket-100": served,
@@ -64,7 +64,7 @@ def safe_open(paths, *_, **__):
         "InstantTensor": "RuntimeError: 1 tensors differ from safetensors', such as lm_head.weight",
     }
     offload = comparisons["offload-50"]["details"]
-    budget = offload["the link, all of the budget resident"]["vram_bytes"]
+    budget = offload["ideal for raw bytes"]["vram_bytes"]
     assert offload["hand-written overlap"]["vram_bytes"] <= budget
 
 
