@@ -36,6 +36,7 @@ type Stream struct {
 	awaited    uint64 // the newest fence that someone waits for
 	blank      []Fence
 	watching   bool
+	destroyed  bool
 	spare      map[bool][]Event // by whether they are timed
 }
 
@@ -242,8 +243,8 @@ func (s *Stream) Close() (err error) {
 		}
 	}
 	clear(s.spare)
-	if s.owned {
-		s.owned = false
+	if s.owned && !s.destroyed {
+		s.destroyed = true
 		err = errors.Join(err, s.dev.DestroyStream(s.id))
 	}
 	return err
