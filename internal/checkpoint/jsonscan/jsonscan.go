@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"unicode/utf16"
 	"unicode/utf8"
 )
 
@@ -116,10 +117,41 @@ func (s *Scanner) unquote(literal string, plain bool) (string, error) {
 		if err := json.Unmarshal([]byte(literal), &decoded); err != nil {
 			return "", fmt.Errorf("the string at byte %d: %w", s.pos, err)
 		}
+		if hasLoneSurrogate(value) { // encoding/json would put U+FFFD in its place, and so change a name
+			return "", fmt.Errorf("the string at byte %d has half of a surrogate pair", s.pos)
+		}
 		value = decoded
 	}
 	s.pos += len(literal)
 	return value, nil
+}
+
+// hasLoneSurrogate takes what is between the quotes of a valid string.
+func hasLoneSurrogate(text string) bool {
+	for {
+		_, escape, found := strings.Cut(text, `\`)
+		if !found {
+			return false
+		}
+		unit := codeUnit(escape)
+		if text = escape[1:]; !utf16.IsSurrogate(unit) {
+			continue
+		}
+		next, escaped := strings.CutPrefix(escape[len("uD800"):], `\`)
+		if !escaped || utf16.DecodeRune(unit, codeUnit(next)) == utf8.RuneError {
+			return true
+		}
+		text = next
+	}
+}
+
+// codeUnit returns the value of a valid escape such as u00e9, and 0 for any other kind.
+func codeUnit(escape string) rune {
+	if escape[0] != 'u' {
+		return 0
+	}
+	unit, _ := strconv.ParseUint(escape[1:5], 16, 16)
+	return rune(unit)
 }
 
 // Count reads a whole number that is not negative.
