@@ -14,7 +14,8 @@ import (
 
 // premature reports whether freeing something failed only for now.
 func premature(err error) bool {
-	return errors.Is(err, tiered.ErrLeased) || errors.Is(err, vram.ErrCapturing)
+	_, held := errors.AsType[stillHeld](err)
+	return held || errors.Is(err, tiered.ErrLeased) || errors.Is(err, vram.ErrCapturing)
 }
 
 // end frees a resource and its handle, unless it is too early for that.

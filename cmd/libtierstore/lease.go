@@ -43,24 +43,40 @@ func (l *lease) share(stream vram.StreamID) (*lease, error) {
 	return &lease{owned: l.owned, sharedLease: l.sharedLease, stream: stream}, nil
 }
 
-// free has the consumer's stream wait for this share's, since the store guards the memory by that one alone.
+// stillHeld is a failure to end a share, which goes on and so must keep its handle.
+type stillHeld struct{ error }
+
+func (e stillHeld) Unwrap() error { return e.error }
+
 func (l *lease) free() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.ended {
 		return nil
 	}
-	if err := order(l.store.Device(), l.stream, l.home); err != nil {
-		return err
+	err := l.rejoin()
+	if err == nil && l.shares == 1 {
+		err = l.Release()
 	}
-	if l.shares == 1 {
-		if err := l.Release(); err != nil {
-			return err
-		}
+	if err != nil {
+		return stillHeld{err}
 	}
 	l.shares--
 	l.ended = true
 	return nil
+}
+
+// rejoin has the consumer's stream wait for this share's, since the store guards the memory by that one alone.
+func (l *lease) rejoin() error {
+	dev := l.store.Device()
+	err := order(dev, l.stream, l.home)
+	if err != nil && !errors.Is(err, vram.ErrCapturing) {
+		err = dev.Sync(l.stream) // without an event, only an idle stream is safe
+	}
+	if errors.Is(err, tiered.ErrDeviceLost) { // the memory will have no other user
+		return nil
+	}
+	return err
 }
 
 // order holds up later work on one stream until the work queued on the first has ended.

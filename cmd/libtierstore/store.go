@@ -18,6 +18,10 @@ type store struct {
 	dropped    leftovers
 }
 
+func newStore(s *tiered.Store) *store {
+	return &store{Store: s, closeTrace: func() error { return nil }}
+}
+
 func (*store) kind() string    { return "store" }
 func (s *store) owner() *store { return s }
 
@@ -35,7 +39,7 @@ func openStore(o *storeOptions) (*store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &store{closeTrace: func() error { return nil }}
+	s := newStore(nil)
 	if o.Trace != "" {
 		file, err := createTrace(o.Trace)
 		if err != nil {
@@ -92,7 +96,7 @@ func goConnect(socket *C.const_char, out *handle) C.tierstore_status {
 		}
 		s, err := tiered.Connect(context.Background(), C.GoString(socket)) // NULL is the default
 		if err == nil {
-			*out = handles.add(&store{Store: s, closeTrace: func() error { return nil }})
+			*out = handles.add(newStore(s))
 		}
 		return err
 	})
