@@ -32,6 +32,7 @@ type Client struct {
 	Version int
 
 	dialer  Dialer
+	path    string // as dialled: in a container, the server may know the socket by another
 	conn    *conn
 	stopped chan struct{} // the reader has
 
@@ -57,7 +58,7 @@ func (d Dialer) Dial(ctx context.Context, path string) (*Client, error) {
 	}
 	d.Limits = d.Limits.orDefaults()
 	c := &Client{
-		dialer: d, stopped: make(chan struct{}), waiting: map[uint64]chan *frame{},
+		dialer: d, path: path, stopped: make(chan struct{}), waiting: map[uint64]chan *frame{},
 		conn: newConn(socket.(*net.UnixConn), d.Limits.Answer, d.Limits.Request, d.Limits.Stall),
 	}
 	// Before the reader starts, since it closes the socket as soon as a refusal comes.

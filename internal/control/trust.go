@@ -39,7 +39,7 @@ func (c *Client) checkServer() (err error) {
 // Only a member can give a file that group, so a stranger's socket does not pass.
 func (c *Client) invited() bool {
 	var st unix.Stat_t
-	if unix.Stat(c.conn.RemoteAddr().String(), &st) != nil || int(st.Uid) != c.Server.UID || st.Mode&0o777 != 0o660 {
+	if unix.Stat(c.path, &st) != nil || int(st.Uid) != c.Server.UID || st.Mode&0o777 != 0o660 {
 		return false
 	}
 	groups, _ := os.Getgroups()
