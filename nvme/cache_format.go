@@ -41,10 +41,11 @@ func newPreamble(version uint32) preamble {
 
 // fields follow the preamble in version 1.
 type fields struct {
-	Size                     int64 // of the payload
-	Stamp                    int64 // the file's mtime at commit, in Unix seconds
-	TableSum                 uint64
-	KindLen, KeyLen, MetaLen uint32
+	Size            int64 // of the payload
+	Stamp           int64 // the file's mtime at commit, in Unix seconds
+	TableSum        uint64
+	KindLen, KeyLen uint32
+	MetaLen         uint32 // written as zero; that many bytes after the key are passed over
 }
 
 const fixedSize = 16 + 36 // a preamble and fields
@@ -52,7 +53,6 @@ const fixedSize = 16 + 36 // a preamble and fields
 type header struct {
 	fields
 	kind, key string
-	meta      []byte // the format has room for it, but nothing writes any
 }
 
 func newHeader(kind, key string) (*header, error) {
@@ -71,12 +71,17 @@ func (h *header) fileSize() int64 { return h.table() + chunks(h.Size)*sumSize }
 func chunks(size int64) int64     { return (size + chunkSize - 1) / chunkSize }
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
 
-// encode returns all that precedes the payload. It ends with its own checksum.
-func (h *header) encode() []byte {
+// encodeFixed returns the preamble and f.
+func (f fields) encodeFixed() []byte {
 	// Append fails only for a type of no fixed size.
 	b, _ := binary.Append(nil, le, newPreamble(entryVersion))
-	b, _ = binary.Append(b, le, h.fields)
-	b = slices.Concat(b, []byte(h.kind), []byte(h.key), h.meta)
+	b, _ = binary.Append(b, le, f)
+	return b
+}
+
+// encode returns all that precedes the payload. It ends with its own checksum.
+func (h *header) encode() []byte {
+	b := slices.Concat(h.encodeFixed(), []byte(h.kind), []byte(h.key))
 	b = append(b, make([]byte, int(h.payload())-len(b)-sumSize)...)
 	return le.AppendUint64(b, xxh3.Hash(b))
 }
@@ -124,9 +129,9 @@ func readHeader(r io.ReaderAt, path string, fileSize int64) (*header, error) {
 	}
 	label := bytes.NewBuffer(raw[fixedSize:])
 	h.kind, h.key = string(label.Next(int(h.KindLen))), string(label.Next(int(h.KeyLen)))
-	h.meta = slices.Clone(label.Next(int(h.MetaLen)))
+	summed, sum := raw[:len(raw)-sumSize], le.Uint64(raw[len(raw)-sumSize:])
 	switch {
-	case !bytes.Equal(raw, h.encode()):
+	case xxh3.Hash(summed) != sum, !bytes.HasPrefix(summed, h.encodeFixed()): // the fields came from an earlier read
 		return nil, badHeader
 	case fileSize != h.fileSize():
 		return nil, damage(fmt.Sprintf("it has %d bytes in place of %d", fileSize, h.fileSize()))
