@@ -2,8 +2,12 @@ package prefetch
 
 import "slices"
 
-// hintPatience is how many acquires may pass a hint by before it lapses.
-const hintPatience = 8
+const (
+	// hintPatience is how many acquires may pass a hint by before it lapses.
+	hintPatience = 8
+	// maxHints bounds the work of a scan, whatever the engine sends.
+	maxHints = 256
+)
 
 type hint struct {
 	groups []*Group // not yet acquired
@@ -29,9 +33,6 @@ func (c *Cursor) Hint(groups []*Group) {
 	}
 	c.hints = append(c.hints, hint{groups: slices.Clone(groups)})
 }
-
-// maxHints bounds the work of a scan, whatever the engine sends.
-const maxHints = 256
 
 func (c *Cursor) ageHints(acquired []*Group) {
 	if len(c.hints) == 0 {

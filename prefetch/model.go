@@ -130,14 +130,15 @@ func mix(x uint64) uint64 {
 
 // SetPriority sets whose blocks go first when room is needed: those of lower priority.
 func (m *Model) SetPriority(priority int) {
-	level := m.policy.levelOf(priority)
+	old := m.level
+	m.level = m.policy.levelOf(priority)
 	for _, b := range m.blocks {
 		if b.queued {
-			m.level.remove(b)
-			level.add(b)
+			old.remove(b)
+			m.level.add(b)
 		}
 	}
-	m.level = level
+	m.policy.leave(old)
 	m.policy.replanSoon()
 }
 
@@ -189,6 +190,7 @@ func (m *Model) Remove() {
 	p.recent = recentBlocks{}
 	p.absent -= len(m.blocks)
 	p.models = slices.DeleteFunc(p.models, func(other *Model) bool { return other == m })
+	p.leave(m.level)
 	m.blocks, m.groups, m.dense, m.bytes = nil, nil, nil, 0
 }
 

@@ -320,6 +320,27 @@ func TestPriorityDecidesWhoStaysButNotWhoRuns(t *testing.T) {
 	r.use(0, low...) // needs the higher model's room, and gets it
 }
 
+func TestOnlyPrioritiesInUseAreKept(t *testing.T) {
+	r := newRig(4, 0)
+	rising, groups := r.model(1, repeat(4, 1)...)
+	neighbour, _ := r.model(1, 1)
+	others := r.layers(4)
+	r.passes(1, 0, groups)
+	for priority := range 100 {
+		rising.SetPriority(priority)
+	}
+	neighbour.SetPriority(99)
+	neighbour.Remove()
+	if got := r.policy.Levels(); got != 2 {
+		t.Errorf("%d levels for two priorities", got)
+	}
+	r.use(0, others...) // the blocks that changed level can still be evicted
+	rising.Remove()
+	if got := r.policy.Levels(); got != 1 {
+		t.Errorf("%d levels for one model", got)
+	}
+}
+
 func TestAnAcquireThatDoesNotFitChangesNothing(t *testing.T) {
 	r := newRig(4, 0)
 	e := r.experts(8)

@@ -29,6 +29,13 @@ func (p *Policy) levelOf(priority int) *level {
 	return p.levels[i]
 }
 
+// leave forgets a level that a model has left, unless another is on it. Each eviction walks the levels.
+func (p *Policy) leave(l *level) {
+	if !slices.ContainsFunc(p.models, func(m *Model) bool { return m.level == l }) {
+		p.levels = slices.DeleteFunc(p.levels, func(other *level) bool { return other == l })
+	}
+}
+
 func (l *level) add(b *Block) {
 	b.queued = true
 	if b.cyclic {
