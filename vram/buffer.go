@@ -10,6 +10,7 @@ type Buffer struct {
 	size   int64
 	handle Handle
 	window window
+	freed  bool
 }
 
 // Alloc returns at least size bytes of dev's memory.
@@ -26,7 +27,14 @@ func Alloc(dev Device, size int64) (*Buffer, error) {
 	return b, nil
 }
 
-// Free frees the buffer, without waiting for queued work that uses it.
+// Free frees the buffer, without waiting for queued work that uses it. A later
+// Free frees only what an error left behind.
 func (b *Buffer) Free() error {
-	return errors.Join(b.window.close(b.dev, b.size, b.dev.Unmap), b.dev.Destroy(b.handle))
+	err := b.window.close(b.dev, b.size, b.dev.Unmap)
+	if b.freed { // the driver may have given the handle's number to someone else
+		return err
+	}
+	destroyErr := b.dev.Destroy(b.handle)
+	b.freed = destroyErr == nil
+	return errors.Join(err, destroyErr)
 }

@@ -181,6 +181,9 @@ func (g *gpu) computeKernel() (uintptr, error) {
 func (g *gpu) Close() error {
 	g.probe.Lock()
 	defer g.probe.Unlock()
+	if g.probe.closed { // a second release would take the engine's hold on the context
+		return nil
+	}
 	g.probe.closed = true
 	err := g.clock.close()
 	if g.kernel.module != 0 {

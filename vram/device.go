@@ -25,11 +25,12 @@ var (
 // "none" an address in this process.
 type Ptr uintptr
 
-// Host returns the n bytes at p, which must belong to a device with [Info.Host] set.
-func (p Ptr) Host(n int64) []byte {
-	// The address is that of a mapping, which the collector neither moves nor frees.
-	return unsafe.Slice((*byte)(unsafe.Add(nil, uintptr(p))), n)
-}
+// Host returns the n bytes at p, which must belong to a device with [Info.Host]
+// set or, inside [Device.Call], to the simulator.
+func (p Ptr) Host(n int64) []byte { return unsafe.Slice((*byte)(p.raw()), n) }
+
+// raw is safe because p lies in a mapping, which the collector neither moves nor frees.
+func (p Ptr) raw() unsafe.Pointer { return unsafe.Add(nil, uintptr(p)) }
 
 // StreamID names a stream: a CUstream or cudaStream_t. Zero is the default stream.
 // On a GPU, the per-thread default stream is ordered through the legacy one.
@@ -103,9 +104,11 @@ type Device interface {
 	// and only then copies size bytes, if any, from src to dst.
 	Compute(s StreamID, d time.Duration, dst, src Ptr, size int64) error
 	// Call queues a Go function as if it were a kernel, on a device whose memory
-	// the host can address. Its error fails the device, as a kernel's would.
+	// the host can address; a GPU returns [errors.ErrUnsupported]. On the
+	// simulator its error fails the device, as a kernel's would.
 	Call(s StreamID, kernel func() error) error
 
+	// Close lets go of the device. A later Close does nothing.
 	Close() error
 
 	monitor() *health.Monitor

@@ -227,6 +227,15 @@ func exercise(dev vram.Device, at vram.Ptr, src, dst []byte, between func() erro
 	return nil
 }
 
+func TestASecondFreeOrCloseDoesNothing(t *testing.T) {
+	for _, name := range []string{"sim", "none"} {
+		dev := open(t, name) // which closes it again
+		b, err := vram.Alloc(dev, page)
+		check(t, err)
+		check(t, errors.Join(b.Free(), b.Free(), dev.Close()))
+	}
+}
+
 func TestOpenRefusesWhatIsNotThere(t *testing.T) {
 	for _, name := range []string{"gpu", "0", "cuda:", "cuda:-1", "cuda:x", "cuda:4096", "cuda:99999999999"} {
 		if _, err := vram.Open(name); !errors.Is(err, vram.ErrNoDevice) {

@@ -28,7 +28,9 @@ func openScripted(t *testing.T, s *cudatest.Script, device int) vram.Device {
 	t.Cleanup(func() {
 		s.Expect(device, cudatest.Release)
 		check(t, dev.Close())
-		dev.Health() // a probe now would be out of the script
+		// A second release, or a probe, would be out of the script.
+		check(t, dev.Close())
+		dev.Health()
 	})
 	return dev
 }

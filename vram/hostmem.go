@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"sync"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -15,7 +14,8 @@ const hostGranule = 64 << 10
 // hostMemory gives host memory the manners of CUDA's virtual memory. Handles
 // are ranges of one sparse memory file, and an unmapped address faults.
 type hostMemory struct {
-	fd int
+	fd      int
+	closing sync.Once // or a second Close would close whatever has the number by then
 
 	mu      sync.Mutex
 	end     int64            // offsets are never reused, so a stale handle cannot alias a live one
@@ -32,8 +32,6 @@ func newHostMemory() (*hostMemory, error) {
 }
 
 const unbacked = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS | unix.MAP_NORESERVE
-
-func (p Ptr) raw() unsafe.Pointer { return unsafe.Add(nil, uintptr(p)) }
 
 func (m *hostMemory) Reserve(size int64) (Ptr, error) {
 	at, err := unix.MmapPtr(-1, 0, nil, uintptr(size), unix.PROT_NONE, unbacked)
@@ -106,4 +104,7 @@ func (m *hostMemory) Unmap(at Ptr, size int64) error {
 	return err
 }
 
-func (m *hostMemory) Close() error { return unix.Close(m.fd) }
+func (m *hostMemory) Close() (err error) {
+	m.closing.Do(func() { err = unix.Close(m.fd) })
+	return err
+}

@@ -10,8 +10,8 @@ import (
 	"github.com/tierstore/tierstore/internal/cuda"
 )
 
-// Open opens a device by name. "cuda:N" is a GPU, "sim" a simulator with
-// default options, and "none" the host's memory. "auto" and "" mean "cuda:0"
+// Open opens a device by name. "cuda:N" is a GPU, "cuda" the first, "sim" a simulator
+// with default options, and "none" the host's memory. "auto" and "" mean "cuda:0"
 // where a driver answers, and else "none".
 func Open(name string) (Device, error) {
 	switch name {

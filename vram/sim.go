@@ -55,6 +55,7 @@ type sim struct {
 	pinned   map[*byte]bool
 	linkFree time.Time
 	crash    error // the first failure of queued work
+	closed   bool
 }
 
 // NewSim returns a simulated device, for tests and what-ifs. Its Close reports
@@ -127,7 +128,10 @@ func (s *sim) Create(size int64) (h Handle, err error) {
 	if err != nil {
 		return 0, err
 	}
-	return h, s.poison(h)
+	if err := s.poison(h); err != nil {
+		return 0, errors.Join(err, s.mem.Destroy(h))
+	}
+	return h, nil
 }
 
 func (s *sim) poison(h Handle) error {
@@ -200,6 +204,10 @@ func (s *sim) Close() error {
 	s.running.Wait()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.closed {
+		return nil
+	}
+	s.closed = true
 	var leaks error
 	if used := s.mem.used(); used > 0 || len(s.reserved)+len(s.pinned)+len(s.events)+len(s.streams) > 1 {
 		leaks = fmt.Errorf("sim: not freed: %d bytes, %d address ranges, %d pinned buffers, %d events, %d streams",

@@ -8,6 +8,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -25,6 +27,17 @@ func TestSimReportsLeaks(t *testing.T) {
 		if err := dev.Close(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("Close should report %q: %v", want, err)
 		}
+	}
+}
+
+func TestSimKeepsNothingThatTheHostCannotBack(t *testing.T) {
+	dev := open(t, "sim") // whose Close reports leaks
+	unwritable, err := unix.MemfdCreate("unwritable", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	check(t, err)
+	_, err = unix.FcntlInt(uintptr(unwritable), unix.F_ADD_SEALS, unix.F_SEAL_WRITE)
+	check(t, errors.Join(err, unix.Dup3(unwritable, vram.MemoryFile(dev), unix.O_CLOEXEC), unix.Close(unwritable)))
+	if _, err := dev.Create(unit); !errors.Is(err, vram.ErrOutOfMemory) {
+		t.Errorf("Create: %v", err)
 	}
 }
 
