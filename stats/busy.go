@@ -92,8 +92,8 @@ func (b *Busy) merge(s span) {
 	}
 }
 
-// Load returns the busy time so far, including work that has not yet ended.
-func (b *Busy) Load() time.Duration {
+// load returns the busy time so far, including work that has not yet ended.
+func (b *Busy) load() time.Duration {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	ns := b.ns.Load()

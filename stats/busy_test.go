@@ -16,10 +16,10 @@ func TestBusyCountsOverlapsOnce(t *testing.T) {
 			step()
 			time.Sleep(time.Second)
 		}
-		equal(t, "with work under way", b.Load(), 4*time.Second)
+		equal(t, "with work under way", b.load(), 4*time.Second)
 		b.End()
 		time.Sleep(time.Second)
-		equal(t, "at rest", b.Load(), 4*time.Second)
+		equal(t, "at rest", b.load(), 4*time.Second)
 	})
 }
 
@@ -34,7 +34,7 @@ func TestSpansInAnyOrder(t *testing.T) {
 			for i := start; i < end; i++ {
 				covered[i] = true
 			}
-			if got := b.Load(); int(got) != len(covered) {
+			if got := b.load(); int(got) != len(covered) {
 				t.Fatalf("busy for %d, want %d", got, len(covered))
 			}
 		}

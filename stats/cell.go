@@ -44,13 +44,13 @@ func (sum) counter() *Counter       { return nil }
 // timer is the cell of an accumulated time.
 type timer struct {
 	live interface {
-		Load() time.Duration
+		load() time.Duration
 		nanoseconds() *Counter
 	}
 	field *time.Duration
 }
 
-func (t timer) read()                 { *t.field = t.live.Load() }
+func (t timer) read()                 { *t.field = t.live.load() }
 func (t timer) subtract(earlier cell) { *t.field = since(*t.field, *earlier.(timer).field) }
 func (t timer) value() slog.Value     { return slog.Int64Value(t.field.Nanoseconds()) }
 func (t timer) sample() sample        { return rising(t.field.Seconds()) }

@@ -59,7 +59,7 @@ func (g *Gauge) raise(n int64) {
 // stopwatch is a sum of times.
 type stopwatch struct{ ns Counter }
 
-func (s *stopwatch) Load() time.Duration   { return duration(s.ns.Load()) }
+func (s *stopwatch) load() time.Duration   { return duration(s.ns.Load()) }
 func (s *stopwatch) nanoseconds() *Counter { return &s.ns }
 
 // add returns a+b, or the greatest uint64 if the sum does not fit.

@@ -70,7 +70,7 @@ func (col *collector) Collect(ch chan<- prometheus.Metric) {
 	}
 	for t := range numTiers {
 		count, upTo := c.stalls[t].cumulative()
-		ch <- prometheus.MustNewConstHistogram(col.stalls, count, c.stalls[t].Load().Seconds(), upTo, s.Device, t.String())
+		ch <- prometheus.MustNewConstHistogram(col.stalls, count, c.stalls[t].load().Seconds(), upTo, s.Device, t.String())
 	}
 
 	c.mu.Lock()

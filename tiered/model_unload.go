@@ -61,7 +61,8 @@ func (m *Model) Unload(ctx context.Context) error {
 
 // trim returns the empty slabs to the driver. Those that a stopped client still maps go when it lets go.
 func (s *Store) trim(ctx context.Context) error {
-	if err := s.pool.Trim(ctx, 0); !errors.Is(err, vram.ErrStillLent) {
+	s.pool.Shed(0)
+	if err := s.pool.Reap(ctx); !errors.Is(err, vram.ErrStillLent) {
 		return err
 	}
 	return nil

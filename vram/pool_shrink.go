@@ -128,12 +128,6 @@ func (p *Pool) Reap(ctx context.Context) error {
 	return p.reapUntil(ctx, func() bool { return len(p.doomed) == 0 })
 }
 
-// Trim is Shed and then Reap.
-func (p *Pool) Trim(ctx context.Context, keep int64) error {
-	p.Shed(keep)
-	return p.Reap(ctx)
-}
-
 func (p *Pool) signalShrunk() {
 	close(p.shrunk)
 	p.shrunk = make(chan struct{})

@@ -32,7 +32,8 @@ func newPool(t *testing.T, budget int64) *pool {
 	c.VRAM.SetBudget(budget)
 	p := &pool{vram.NewPool(dev, &c.VRAM, c), t, dev, c}
 	t.Cleanup(func() {
-		check(t, errors.Join(p.Trim(context.WithoutCancel(t.Context()), 0), dev.Close()))
+		p.Shed(0)
+		check(t, errors.Join(p.Reap(context.WithoutCancel(t.Context())), dev.Close()))
 		if s := c.Snapshot(); s.VRAMUsed != 0 || s.VRAMReserved != 0 {
 			t.Errorf("the ledger is left at %v", s)
 		}
@@ -187,8 +188,9 @@ func TestASlabIsDestroyedOnlyAfterItsWork(t *testing.T) {
 
 		impatient, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 		defer cancel()
-		if err := p.Trim(impatient, 0); !errors.Is(err, context.DeadlineExceeded) {
-			t.Errorf("Trim under a running kernel: %v", err)
+		p.Shed(0)
+		if err := p.Reap(impatient); !errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("Reap under a running kernel: %v", err)
 		}
 		p.place(large)
 		if !end.Passed() {
