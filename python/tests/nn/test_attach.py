@@ -94,6 +94,29 @@ def test_a_checkpoint_that_does_not_fit_leaves_the_module_alone(value, fault, pl
     assert torch.equal(plain.train().eval()(x), want)
 
 
+@pytest.mark.filterwarnings("error:.*streams whole layers")
+def test_a_warning_that_is_made_an_error_leaves_the_module_alone(plain, x, device):
+    plain.experts = nn.Linear(2, 2)
+    want = plain(x)
+    with pytest.raises(UserWarning, match="ExpertsInterface"):
+        tierstore.attach(plain, device=device)
+    assert torch.equal(plain.train().eval()(x), want)
+
+
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs PyTorch's 4-bit floats")
+def test_four_bit_floats_keep_their_shape_and_bytes(store):
+    def holding(pairs):
+        module = nn.Module()
+        module.weight = nn.Parameter(pairs.view(torch.float4_e2m1fn_x2), requires_grad=False)
+        return module
+
+    pairs = torch.arange(24, dtype=torch.uint8).view(3, 8)
+    for source in (pairs, pairs.to("meta")):
+        with tierstore.attach(module := holding(source), store=store, key="f4").tierstore as handle:
+            assert handle.model.info.tensors["weight"].shape == (3, 16)
+            assert torch.equal(module.weight.view(torch.uint8).clone().cpu(), pairs)
+
+
 def test_published_weights_are_found_by_key(plain, store, x, width):
     with torch.device("meta"):
         later = Net(width)
@@ -250,6 +273,28 @@ def test_a_write_is_refused_by_name_and_changes_nothing(write, leased, net, plai
     net.blocks[1].misuse = None
     assert torch.equal(net.blocks[1](x), plain.blocks[1](x))
     assert torch.equal(net(x), plain(x))
+
+
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_write_changes_nothing_though_a_close_was_refused(net, plain, x):
+    kept = []
+    net.blocks[1].misuse = lambda block, x: kept.append(block.linear.weight.data.add_(1)) or x
+    with pytest.raises(tierstore.UnsupportedError, match="writing to"):
+        net(x)
+    with pytest.raises(tierstore.LeasedError):
+        net.tierstore.close()
+    kept.clear()
+    net.blocks[1].misuse = None
+    assert torch.equal(net.blocks[1](x), plain.blocks[1](x))
+
+
+@pytest.mark.parametrize("end", ["close", "__exit__"])
+def test_a_closed_module_is_not_loaded_again_for_a_smaller_budget(end, plain, store, x, device):
+    net = tierstore.attach(copy.deepcopy(plain), store=store, key="net")
+    getattr(net.tierstore, end)()
+    store.set_budget(**budget(device, nbytes(plain.blocks[0])))
+    with pytest.raises(tierstore.ClosedError):
+        net(x)
 
 
 def test_a_parameter_that_is_replaced_is_used(net, plain, x):

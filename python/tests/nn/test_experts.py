@@ -2,7 +2,13 @@
 
 import pytest
 import torch
+import transformers
 from nn_models import assert_same, build, config_of, logits, moved, nbytes, tokens, top
+from safetensors.torch import save_file
+from transformers.conversion_mapping import register_checkpoint_conversion_mapping
+from transformers.core_model_loading import Concatenate, WeightConverter
+
+import tierstore
 
 
 def record_choices(model):
@@ -51,6 +57,27 @@ def test_experts_that_do_not_fill_their_alignment_are_converted(tmp_path, load, 
     model, plain = load(tmp_path / "m", share=200)
     assert cache.exists()
     assert_same(model, plain, tokens(device), 1e-5)
+
+
+def test_experts_whose_halves_lie_in_two_stacks_are_read_whole_between_calls(tmp_path, device, cache):
+    class HalvedConfig(transformers.MixtralConfig):
+        model_type = "tierstore-halved"
+
+    source = build(config_of("mixtral", device, num_hidden_layers=1))
+    tensors = source.state_dict()
+    experts = "model.layers.0.mlp.experts"
+    halves = tensors.pop(f"{experts}.gate_up_proj").chunk(2, dim=1)
+    tensors |= {f"{experts}.{name}": half.contiguous() for name, half in zip(("left", "right"), halves, strict=True)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    source.config.save_pretrained(tmp_path)
+    joining = WeightConverter(["experts.left", "experts.right"], "experts.gate_up_proj", [Concatenate(dim=1)])
+    register_checkpoint_conversion_mapping(HalvedConfig.model_type, [joining], overwrite=True)
+
+    config = HalvedConfig(**{name: value for name, value in source.config.to_dict().items() if name != "model_type"})
+    model = tierstore.from_pretrained(tmp_path, device=device, cache_dir=cache, model_class=type(source), config=config)
+    assert_same(model, source.to(device), tokens(device), 1e-5)
+    assert not cache.exists()
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0, check_device=False)
 
 
 def test_another_implementation_leases_experts_with_their_layer(saved, load, device):

@@ -108,8 +108,9 @@ def test_a_pickled_checkpoint(tmp_path):
 
 def test_arguments_that_cannot_apply(saved, tmp_path):
     folder = saved("llama", "cpu")
-    with pytest.raises(FileNotFoundError, match="absent"):
+    with pytest.raises(FileNotFoundError, match="absent") as absent:
         tierstore.from_pretrained(tmp_path / "absent")
+    assert isinstance(absent.value, tierstore.NotFoundError)
     with pytest.raises(tierstore.ArgumentError, match="device_map"):
         tierstore.from_pretrained(folder, device_map="auto")
     with tierstore.Store("cpu") as store:

@@ -65,6 +65,9 @@ def bind(
     Other parameters, and buffers, move to the store's device and stay there. With `route`,
     experts are leased one by one.
     """
+    if not recipes:
+        raise ArgumentError(f"{type(root).__name__} has no parameters to stream")
+    _experts.warn_of_whole_layers(root)  # before any change, since a filter can make it raise
     lender = Lender(store, origin)
     routed = {
         path: {name: id(module._parameters[name]) for name in names}
@@ -87,8 +90,6 @@ def bind(
         for path, keys in routed.items()
     }
     dense = {key: binding.weight for key, binding in bindings.items() if key not in by_row}
-    if not bindings:
-        raise ArgumentError(f"{type(root).__name__} has no parameters to stream")
     try:
         streamer = Streamer(
             lender,
@@ -109,7 +110,6 @@ def bind(
     if owns_store:  # so no other model can be waiting for the room
         surround_decoding(root, streamer.keep_resident)
     vars(root)["tierstore"] = Handle(lender, owns_store)
-    _experts.warn_of_whole_layers(root)
 
 
 def _replace_tensors(root: nn.Module, bindings: Mapping[int, Binding], lender: Lender) -> None:

@@ -9,16 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import (
-    BusyError,
-    DamagedError,
-    Group,
-    Lease,
-    Model,
-    Selection,
-    Store,
-    TooLargeError,
-)
+from .. import BusyError, ClosedError, DamagedError, Group, Lease, Model, Selection, Store, TooLargeError
 from .._torch import torch_device
 from ._origin import Origin
 from ._swap import Swap
@@ -56,16 +47,17 @@ class Lender:
         self._selections: dict[Sequence[str], Selection] = {}
         # The last is in use. Any before it wait for their leases to end.
         self._models: list[Model] = []
-        self._stale = False
+        self._stale = False  # whether the model's memory was written to
+        self._closed = False
 
     @property
     def model(self) -> Model:
         return self._models[-1]
 
     def close(self) -> None:
-        self._stale = False
         for model in self._models:
             model.unload()
+        self._closed = True
         self._origin.close()
 
     def abandon(self) -> None:
@@ -76,6 +68,8 @@ class Lender:
 
     def open(self, groups: Sequence[Group], members: Mapping[str, Sequence[Weight]]) -> None:
         """Load the model in these groups. `members` has the weights of each dense one."""
+        if self._closed:
+            raise ClosedError("the module's weights were closed: load it again")
         self._models.append(self._origin.open(groups))
         self._groups, self._members = groups, members
         self._selections.clear()
@@ -131,7 +125,7 @@ class Lender:
     def copy(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """Read a weight from its files into memory of its own."""
         tensor = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-        reads = weight.recipe.reads() or []
+        reads = weight.reads()
         runs = tensor.view(-1).split_with_sizes([read.nbytes // weight.dtype.itemsize for read in reads])
         targets = [(read.part, run.view(read.shape)) for read, run in zip(reads, runs, strict=True)]
         try:

@@ -13,7 +13,7 @@ from typing import Protocol
 import torch
 
 from .. import ChangedError, DamagedError, Group, Model, NotFoundError, Store, TensorInfo
-from .._torch import file_dtype
+from .._torch import file_dtype, file_shape
 from ._recipe import Read, Recipe, is_servable
 
 
@@ -63,7 +63,7 @@ class Checkpoint:
             return self._convert(key, groups)
 
     def _convert(self, key: str, groups: Sequence[Group]) -> Model:
-        infos = [_info(name, r.shape, r.dtype, r.nbytes) for name, r in self._conversions.items()]
+        infos = [_info(name, recipe.meta()) for name, recipe in self._conversions.items()]
         with self._store.draft(key, infos) as draft:
             with self._store.load(self._path) as files:
                 self._check(files.info.version)
@@ -103,11 +103,11 @@ class Published:
         tensors, self._tensors = self._tensors, {}
         if not tensors:
             return self._find(groups)
-        infos = [_info(name, t.shape, t.dtype, t.nbytes) for name, t in tensors.items()]
+        infos = [_info(name, tensor) for name, tensor in tensors.items()]
         with self._store.draft(self._key, infos) as draft:
             for name, tensor in tensors.items():
                 if tensor.nbytes:
-                    draft.write(name, tensor.detach().contiguous())
+                    draft.write(name, tensor)
             draft.commit()
             model = self._find(groups)
         if self._private:
@@ -134,5 +134,5 @@ def _remove_entry(path: str, owner: int) -> None:
             os.unlink(path)
 
 
-def _info(name: str, shape: Sequence[int], dtype: torch.dtype, nbytes: int) -> TensorInfo:
-    return TensorInfo(name, file_dtype(dtype), tuple(shape), nbytes)
+def _info(name: str, tensor: torch.Tensor) -> TensorInfo:
+    return TensorInfo(name, file_dtype(tensor.dtype), file_shape(tensor), tensor.nbytes)

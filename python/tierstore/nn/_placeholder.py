@@ -41,8 +41,7 @@ class Placeholder(torch.Tensor):
         def refuse(_: torch.Tensor) -> NoReturn:
             raise no_training(f"backward reached {weight.name}")
 
-        like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-        self: Any = cls._like(like, lender, weight, ())
+        self: Any = cls._like(weight.recipe.meta(), lender, weight, ())
         self._is_param = self._is_hf_initialized = True
         if weight.dtype.is_floating_point or weight.dtype.is_complex:
             self.requires_grad_().register_hook(refuse)
@@ -95,8 +94,7 @@ class Placeholder(torch.Tensor):
         def nth(index: int) -> View:
             return lambda tensor: func(tensor, *args, **kwargs)[index]
 
-        whole = torch.empty(self.weight.shape, dtype=self.weight.dtype, device="meta")
-        result = func(self._through_views(whole), *args, **kwargs)
+        result = func(self._through_views(self.weight.recipe.meta()), *args, **kwargs)
         if isinstance(result, torch.Tensor):
             return placeholder(result, lambda tensor: func(tensor, *args, **kwargs))
         return [placeholder(like, nth(index)) for index, like in enumerate(result)]

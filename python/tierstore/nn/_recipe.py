@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .. import Model, Part
+from .._torch import file_dtype
 
 Shape = tuple[int, ...]
 
@@ -33,6 +34,10 @@ class Recipe(ABC):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def meta(self) -> torch.Tensor:
+        """Return a tensor of this shape and dtype, with no memory."""
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
     @abstractmethod
     def make(self, files: Model) -> torch.Tensor:
@@ -83,7 +88,8 @@ class Read(Recipe):
         return tensor
 
     def _narrow(self, shape: Shape, dim: int, start: int) -> Recipe | None:
-        if self.dim not in (None, dim):
+        paired = dim == len(shape) - 1 and file_dtype(self.dtype) == "F4"  # the files count these indices twice
+        if paired or self.dim not in (None, dim):
             return None
         return replace(self, shape=shape, dim=dim, start=self.start + start)
 

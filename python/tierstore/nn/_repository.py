@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import ArgumentError, CheckpointError, Info, UnsupportedError
+from .._errors import PathNotFoundError
 
 LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
 _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "distributed_config", "state_dict")
@@ -30,7 +31,7 @@ def read_config(name: str, options: Mapping[str, Any]) -> Any:
     if os.path.isfile(name):
         raise ArgumentError(f"{name} is a file: pass the folder that holds it and config.json, or use attach")
     if name.startswith((os.sep, ".")) and not os.path.exists(name):
-        raise FileNotFoundError(f"{name} does not exist: pass a model's folder, or its hub id")
+        raise PathNotFoundError(f"{name} does not exist: pass a model's folder, or its hub id")
 
     config = options.get("config")
     if not isinstance(config, PreTrainedConfig):

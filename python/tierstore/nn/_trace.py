@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import Model, UnsupportedError
-from .._torch import torch_dtype
+from .._torch import layout, torch_dtype
 from ._placeholder import written_by
 from ._recipe import Call, Read, Recipe, Stack, Transpose, cast, concat
 
@@ -45,7 +45,8 @@ class Trace:
 
     def read(self, name: str) -> Read:
         info = self.files.info.tensors[name]
-        return Read(tuple(info.shape), torch_dtype(info.dtype), name)
+        _, shape = layout(info)
+        return Read(shape, torch_dtype(info.dtype), name)
 
 
 @dataclass
@@ -165,13 +166,10 @@ def _join(stack: bool, sources: Sequence[Recipe], dim: int = 0) -> Recipe | None
 
 
 def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Recipe | Sequence[Recipe]:
-    def on_meta(recipe: Recipe) -> torch.Tensor:
-        return torch.empty(recipe.shape, dtype=recipe.dtype, device="meta")
-
     def call(result: torch.Tensor, index: int | None) -> Recipe:
         return Call(tuple(result.shape), result.dtype, func, (args, kwargs), index)
 
-    meta_args, meta_kwargs = tree_map_only(Recipe, on_meta, (args, kwargs))
+    meta_args, meta_kwargs = tree_map_only(Recipe, Recipe.meta, (args, kwargs))
     results = func(*meta_args, **meta_kwargs)
     if isinstance(results, torch.Tensor):
         return call(results, None)

@@ -9,7 +9,7 @@ import torch
 
 from .. import Lease, Part, Store, UnsupportedError
 from .._torch import borrow
-from ._recipe import Recipe
+from ._recipe import Read, Recipe
 
 
 def written(name: str) -> UnsupportedError:
@@ -81,13 +81,20 @@ class Weight:
         # Kernels are chosen by this flag even under no_grad, so the loan has the parameter's.
         self.requires_grad = False
 
+    def reads(self) -> list[Read]:
+        """Return the runs of file bytes that make the weight. A stack of experts may have them only row by row."""
+        return self.recipe.reads() or [read for row in range(self.shape[0]) for read in self._reads(row)]
+
     def parts(self, row: int | None = None) -> list[Part]:
         """Return what a group must hold, in order, for the weight or for one row of it."""
-        recipe = self.recipe if row is None else self.recipe.narrow(0, row, row + 1)
+        return [read.part for read in (self.reads() if row is None else self._reads(row))]
+
+    def _reads(self, row: int) -> list[Read]:
+        recipe = self.recipe.narrow(0, row, row + 1)
         reads = recipe and recipe.reads()
         if not reads:
             raise AssertionError(f"{self.name} should have been converted")
-        return [read.part for read in reads]
+        return reads
 
 
 def starts(addresses: Sequence[int], part_counts: Sequence[int]) -> Iterator[int]:
