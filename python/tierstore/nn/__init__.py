@@ -1,8 +1,9 @@
 """PyTorch modules whose weights live in a store and are leased around their use.
 
-Loading finds a recipe for each parameter (`_trace`, `_recipe`) and converts those that the
-files do not hold as they are (`_origin`). `_plan` groups the weights by module. `_streamer`
-leases them around each call, through `_lender`, and leaves a `_placeholder` in between.
+`_pretrained` and `_attach` find a recipe for each parameter (`_loading`, `_trace`, `_recipe`), and
+end in `_bind`. `_origin` converts those that the files do not hold as they are. `_plan` groups the
+weights by module. `_streamer` leases them around each call, through `_lender`, and `_swap` shows them
+to the modules. Between calls, each is a `_placeholder`.
 """
 
 from ._attach import attach

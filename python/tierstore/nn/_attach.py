@@ -14,9 +14,9 @@ from torch import nn
 from .. import ArgumentError, Model, Store
 from .._calls import encode_path, is_url
 from ._bind import bind, opened, unbound
+from ._loading import load_built, recipes_of
 from ._origin import Checkpoint, Published
 from ._placeholder import Placeholder
-from ._pretrained import load_built, recipes_of
 from ._recipe import Read, Recipe, cast
 from ._trace import Trace
 

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from .. import UnsupportedError
-from ._placeholder import Placeholder, no_training
+from ._placeholder import Placeholder
+from ._training import no_training
 
 
 class Override:

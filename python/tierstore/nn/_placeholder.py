@@ -11,16 +11,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .. import UnsupportedError
 from ._lender import NO_ROOM, Lender
+from ._training import no_training
 from ._weight import Weight, written
 
 View = Callable[[torch.Tensor], torch.Tensor]
-
-
-def no_training(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"training is not supported ({what}): streamed weights are read-only. "
-        "Train an ordinary copy of the model, and pass that to tierstore.attach"
-    )
 
 
 class Placeholder(torch.Tensor):

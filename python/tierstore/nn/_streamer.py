@@ -16,9 +16,10 @@ from torch.utils._pytree import tree_map_only
 from .. import Group, TooLargeError
 from ._guards import Override
 from ._lender import Lender, top_budget
-from ._placeholder import no_training, shares
+from ._placeholder import shares
 from ._plan import Node, Plan, make_plan
 from ._swap import Binding, Swap
+from ._training import bar_backward
 from ._weight import Loan, Weight, written
 
 
@@ -76,7 +77,7 @@ class Streamer:
                     output = self._run_outermost(module, args, kwargs)
             finally:
                 self._running = False
-        return tree_map_only(torch.Tensor, _bar_backward, output) if recording else output
+        return tree_map_only(torch.Tensor, bar_backward, output) if recording else output
 
     @contextlib.contextmanager
     def keep_resident(self) -> Iterator[None]:
@@ -237,21 +238,3 @@ def _rescue(output: Any, misused: list[Loan]) -> Any:
             raise written(loan.tensor.weight_name)
     memory = {loan.storage_id for loan in misused}
     return tree_map_only(torch.Tensor, lambda t: t.clone() if shares(t, memory) else t, output)
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, anchor: torch.Tensor) -> torch.Tensor:
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise no_training("backward through a streamed module")
-
-
-def _bar_backward(output: torch.Tensor) -> Any:
-    """Make backward fail by name, where it would otherwise leave gradients out in silence."""
-    if not output.is_floating_point() or output.requires_grad:
-        return output
-    anchor = torch.empty(0, device="cpu", requires_grad=True)
-    return _NoBackward.apply(output, anchor)  # type: ignore[no-untyped-call]
