@@ -1,4 +1,3 @@
-// Package probe measures what a machine's link and disk can do, by the plainest means and without the store.
 package probe
 
 import (
