@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// Allocated returns the bytes that the process allocates while do runs, freed or not.
-func Allocated(do func()) uint64 {
+// allocatedBy returns the bytes that the process allocates while do runs, freed or not.
+func allocatedBy(do func()) uint64 {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	do()
@@ -20,7 +20,7 @@ func Allocated(do func()) uint64 {
 // Within fails the test if do allocates more than limit bytes.
 func Within(t testing.TB, limit uint64, do func()) {
 	t.Helper()
-	if got := Allocated(do); got > limit {
+	if got := allocatedBy(do); got > limit {
 		t.Errorf("allocated %d bytes, want at most %d", got, limit)
 	}
 }
@@ -35,7 +35,7 @@ func Tenfold(b *testing.B, n int, prepare func(n int) (work func())) {
 		for i, runs := range [2]int{10, 1} {
 			runtime.GC()
 			began := processorTime(b)
-			allocated := Allocated(func() {
+			allocated := allocatedBy(func() {
 				for range runs {
 					works[i]()
 				}

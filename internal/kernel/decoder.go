@@ -24,7 +24,7 @@ var decodeProgram = nvrtc.Program{Name: codec.KernelName, Source: codec.CUDASour
 
 // Decoder launches the kernel that turns parcels into raw weights.
 type Decoder struct {
-	// Origin says for a log where the code came from and, if from PTX, why.
+	// Origin says where the code came from and, if from PTX, why.
 	Origin string
 
 	cache     *cache

@@ -45,8 +45,7 @@ var signalsSaved sync.Mutex
 //
 // NVRTC installs handlers of its own for a part of each compilation, and puts
 // the old ones back with signal(2). That drops SA_ONSTACK, without which the
-// next Ctrl-C crashes a Go program. So both changes are
-// undone as soon as they are seen.
+// next Ctrl-C crashes a Go program. So both changes are undone as soon as they are seen.
 func (l *Library) keepSignals(compile func()) {
 	signalsSaved.Lock()
 	defer signalsSaved.Unlock()

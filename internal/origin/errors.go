@@ -32,11 +32,3 @@ type Transient struct {
 
 func (t Transient) Error() string { return t.Err.Error() }
 func (t Transient) Unwrap() error { return t.Err }
-
-// asTransient accepts a Transient by value or by pointer.
-func asTransient(err error) (Transient, bool) {
-	if t, ok := errors.AsType[*Transient](err); ok {
-		return *t, true
-	}
-	return errors.AsType[Transient](err)
-}

@@ -111,7 +111,7 @@ func (r *Retrier) retry(ctx context.Context, limits patience, try attempt) error
 		if advanced {
 			failures = 1
 		}
-		transient, again := asTransient(err)
+		transient, again := errors.AsType[Transient](err)
 		switch {
 		case err == nil:
 			return nil

@@ -35,7 +35,7 @@ func TestRetriesBackOff(t *testing.T) {
 		words string
 	}{
 		{Transient{Err: busy}, 0, maxTries, "after 8 tries"},
-		{&Transient{busy, time.Minute}, time.Minute, maxTries, "after 8 tries"},
+		{Transient{busy, time.Minute}, time.Minute, maxTries, "after 8 tries"},
 		{Transient{busy, time.Hour}, 0, 1, "a wait of 1h"},
 		{ErrDenied, 0, 1, "denied"},
 	} {

@@ -2,6 +2,7 @@ package hub
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
@@ -27,7 +28,7 @@ func (r *repo) refusal(resp *http.Response) error {
 	}
 	switch {
 	case isBusy(status):
-		return origin.Transient{Err: fmt.Errorf("%s", answer), After: cmp.Or(origin.RetryAfter(resp.Header), quotaReset(resp.Header))}
+		return origin.Transient{Err: errors.New(answer), After: cmp.Or(origin.RetryAfter(resp.Header), quotaReset(resp.Header))}
 	case !r.isEndpoint(resp.Request.URL):
 		return origin.Transient{Err: fmt.Errorf("%s for the address that the hub gave", answer)}
 	case code == "GatedRepo":

@@ -21,11 +21,10 @@ import (
 const (
 	// Model is the URL of the one model that a [Hub] has.
 	Model = "hf://" + repo
-	// Signature is in every signed address.
-	Signature = "s3cret-signature"
 
 	repo     = "org/model"
-	pageSize = 2 // so that listings are paged
+	pageSize = 2                  // so that listings are paged
+	secret   = "s3cret-signature" // in every signed address, for tests to look for in errors
 )
 
 // Hub stands in for the Hugging Face hub. As the real one does, it sends
@@ -158,7 +157,7 @@ func (h *Hub) resolve(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-func (h *Hub) signature() string { return fmt.Sprintf("%s=%d", Signature, h.epoch.Load()) }
+func (h *Hub) signature() string { return fmt.Sprintf("%s=%d", secret, h.epoch.Load()) }
 
 func (h *Hub) signed(w http.ResponseWriter, r *http.Request) {
 	if r.Header.Get("Authorization") != "" {

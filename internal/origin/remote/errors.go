@@ -5,10 +5,14 @@ import (
 	"strings"
 
 	"github.com/tierstore/tierstore/internal/origin"
-	_ "github.com/tierstore/tierstore/internal/origin/hub" // it needs no SDK, so every program has it
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/nvme"
 )
+
+// isMiss reports whether err says that the cache folder has no good copy of an entry.
+func isMiss(err error) bool {
+	return errors.Is(err, nvme.ErrNoEntry) || errors.Is(err, nvme.ErrDamaged)
+}
 
 // isUncacheable reports whether err says that the cache folder cannot take an entry.
 func isUncacheable(err error) bool {

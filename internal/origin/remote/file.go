@@ -173,10 +173,6 @@ func (f *File) readPiece(piece int, spans []nvme.Span, readAhead bool) error {
 	return f.readStraight(piece, spans)
 }
 
-func isMiss(err error) bool {
-	return errors.Is(err, nvme.ErrNoEntry) || errors.Is(err, nvme.ErrDamaged)
-}
-
 func (f *File) pieceKey(piece int) string { return fmt.Sprintf("%s +%d", f.key, pieceStart(piece)) }
 
 func (f *File) pieceLen(piece int) int64 {
