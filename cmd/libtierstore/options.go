@@ -3,7 +3,6 @@ package main
 import (
 	"encoding/json"
 	"errors"
-	"fmt"
 
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
@@ -60,14 +59,14 @@ type budgets struct {
 }
 
 func (b *budgets) vram(dev vram.Device) (int64, error) {
-	return b.VRAM.of(func() (int64, error) {
+	return size.Size(b.VRAM).Budget(func() (int64, error) {
 		_, total, err := dev.Memory()
 		return total, err
 	})
 }
 
 func (b *budgets) ram() (int64, error) {
-	return b.RAM.of(func() (int64, error) {
+	return size.Size(b.RAM).Budget(func() (int64, error) {
 		mem, err := sysinfo.Memory()
 		return mem.Total, err
 	})
@@ -92,17 +91,6 @@ func (a *amount) UnmarshalJSON(data []byte) error {
 	}
 	*a = amount(parsed)
 	return err
-}
-
-func (a amount) of(total func() (int64, error)) (int64, error) {
-	if a.Percent == 0 {
-		return a.Bytes, nil
-	}
-	whole, err := total()
-	if err != nil {
-		return 0, fmt.Errorf("finding what %s is a share of: %w; give the budget in bytes", size.Size(a), err)
-	}
-	return max(size.Size(a).Of(whole), 1), nil
 }
 
 type loadOptions struct {

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/tiered"
 )
 
@@ -41,8 +42,10 @@ func openStore(o *storeOptions) (*store, error) {
 	}
 	s := newStore(nil)
 	if o.Trace != "" {
-		file, err := createTrace(o.Trace)
-		if err != nil {
+		file, err := trace.Create(o.Trace)
+		if errors.Is(err, trace.ErrForeign) {
+			return nil, badArgument("%w", err)
+		} else if err != nil {
 			return nil, err
 		}
 		opts.Trace, s.closeTrace = file, sync.OnceValue(file.Close)

@@ -68,6 +68,19 @@ func (s Size) Of(total int64) int64 {
 	return s.Bytes
 }
 
+// Budget returns the size in bytes. It asks for the total only to take a percentage
+// of it, which comes to a byte at least, since a budget of zero means the default.
+func (s Size) Budget(total func() (int64, error)) (int64, error) {
+	if s.Percent == 0 {
+		return s.Bytes, nil
+	}
+	whole, err := total()
+	if err != nil {
+		return 0, fmt.Errorf("finding what %s is a share of: %w; give the budget in bytes", s, err)
+	}
+	return max(s.Of(whole), 1), nil
+}
+
 // Set replaces s with the size in text.
 func (s *Size) Set(text string) error {
 	parsed, err := Parse(text)

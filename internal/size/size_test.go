@@ -1,6 +1,7 @@
 package size
 
 import (
+	"errors"
 	"math"
 	"strings"
 	"testing"
@@ -81,6 +82,25 @@ func TestOf(t *testing.T) {
 	} {
 		if got := tc.size.Of(tc.total); got != tc.want {
 			t.Errorf("%v of %d = %d, want %d", tc.size, tc.total, got, tc.want)
+		}
+	}
+}
+
+func TestBudget(t *testing.T) {
+	unknown := errors.New("unknown")
+	for _, tc := range []struct {
+		size              Size
+		want              int64
+		totalErr, wantErr error
+	}{
+		{Size{Bytes: 7}, 7, unknown, nil},
+		{Size{Percent: 50}, 5, nil, nil},
+		{Size{Percent: 1}, 1, nil, nil},
+		{Size{Percent: 50}, 0, unknown, unknown},
+	} {
+		got, err := tc.size.Budget(func() (int64, error) { return 10, tc.totalErr })
+		if got != tc.want || !errors.Is(err, tc.wantErr) {
+			t.Errorf("%v of 10 = %d, %v; want %d, %v", tc.size, got, err, tc.want, tc.wantErr)
 		}
 	}
 }

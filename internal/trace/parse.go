@@ -48,8 +48,8 @@ func parse(text []byte) (Record, error) {
 	var f fields
 	err := json.Unmarshal(text, &f)
 	// First, since a newer version may have changed what the other fields hold.
-	if f.Version != nil && *f.Version > Version {
-		return Record{}, fmt.Errorf("the trace has format version %d, and this build reads up to %d; use a newer build", *f.Version, Version)
+	if f.Version != nil && *f.Version > formatVersion {
+		return Record{}, fmt.Errorf("the trace has format version %d, and this build reads up to %d; use a newer build", *f.Version, formatVersion)
 	}
 	if err != nil {
 		return Record{}, explain(err)

@@ -3,8 +3,8 @@ package trace
 import "fmt"
 
 const (
-	// Version is the format that is written, and the newest that is read.
-	Version = 1
+	// formatVersion is what is written, and the newest that is read.
+	formatVersion = 1
 	// maxLine is the most bytes that a record may take.
 	maxLine = 32 << 20
 )

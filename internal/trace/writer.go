@@ -37,7 +37,7 @@ type Writer struct {
 // NewWriter starts a trace on dst. The caller must Close the Writer, and then dst.
 func NewWriter(dst io.Writer) *Writer {
 	w := &Writer{pending: make(chan struct{}, 1), closing: make(chan struct{}), done: make(chan struct{})}
-	w.add(version, func(l line) line { return l.int(Version) })
+	w.add(version, func(l line) line { return l.int(formatVersion) })
 	go w.drain(dst)
 	return w
 }
