@@ -70,14 +70,15 @@ class Streamer:
         with self._lender.lock:
             if self._running:
                 return self._run(module, unit, args, kwargs)
-            recording = torch.is_grad_enabled()
             try:
                 self._running = True
+                if not torch.is_grad_enabled():
+                    return self._run_outermost(module, args, kwargs)
                 with torch.no_grad():
                     output = self._run_outermost(module, args, kwargs)
             finally:
                 self._running = False
-        return tree_map_only(torch.Tensor, bar_backward, output) if recording else output
+        return tree_map_only(torch.Tensor, bar_backward, output)
 
     @contextlib.contextmanager
     def keep_resident(self) -> Iterator[None]:

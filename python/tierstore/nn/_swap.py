@@ -37,6 +37,7 @@ class Swap:
         self.loans: dict[Weight, Loan] = {binding.weight: loan for binding, loan in loans}
         self._slots = [(*slot, b.placeholder, loan.tensor) for b, loan in loans for slot in b.slots]
         self._tensors = [loan.tensor for _, loan in loans]
+        self._aliases = [loan.alias for _, loan in loans]
         self._storages = [loan.storage_id for _, loan in loans]
         self._viewers = list(map(torch._C._storage_Use_Count, self._storages))
         self._holders: list[int] = []
@@ -50,7 +51,7 @@ class Swap:
     def end(self) -> list[Weight]:
         """Put the placeholders back. Return the weights that were written to, or are still held."""
         self._restore()
-        versions = list(map(_version, self._tensors))
+        versions = list(map(_version, self._aliases))
         viewers = list(map(torch._C._storage_Use_Count, self._storages))
         holders = list(map(sys.getrefcount, self._tensors))
         if viewers == self._viewers and holders == self._holders and not any(versions):

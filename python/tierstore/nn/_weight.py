@@ -20,7 +20,7 @@ def written(name: str) -> UnsupportedError:
 
 
 class Leased(torch.nn.Parameter):
-    """A parameter over leased memory. Operators take it for a plain one, at no cost."""
+    """A parameter over leased memory. Operators take it for a plain one."""
 
     weight_name: str
 
@@ -46,6 +46,7 @@ class Loan:
     def __init__(self, weight: Weight, store: Store, address: int) -> None:
         with torch.inference_mode(False):
             self.tensor = Leased(borrow(store, address, weight.shape, weight.dtype), weight.requires_grad)
+            self.alias = self.tensor.detach()  # shares the count of writes, which a plain tensor gives faster
         self.tensor.weight_name = weight.name
         self.address = address
         self._storage = self.tensor.untyped_storage()
@@ -60,7 +61,7 @@ class Loan:
         vars(self._storage)["lease"] = lease._share(lease._stream)
 
     def was_written(self) -> bool:
-        return self.tensor._version != 0
+        return self.alias._version != 0
 
     def revoke(self) -> None:
         """Make every PyTorch view that is still about raise, as its memory may soon hold other bytes."""
