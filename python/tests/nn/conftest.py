@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import transformers
-from nn_models import budget, build, config_of, nbytes
+from nn_models import aligned, budget, build, config_of, nbytes
 
 import tierstore
 
@@ -38,9 +38,7 @@ def load(device, cache):
 
     def both(folder, share=0.5, **options):
         architecture = transformers.AutoConfig.from_pretrained(folder).architectures[0]
-        plain = getattr(transformers, architecture).from_pretrained(folder, **options).to(device)
-        for parameter in plain.parameters():  # BLAS sums in another order where a mapped file leaves them unaligned
-            parameter.data = parameter.data.clone()
+        plain = aligned(getattr(transformers, architecture).from_pretrained(folder, **options).to(device))
         limits = budget(device, int(nbytes(plain) * share))
         return tierstore.from_pretrained(folder, device=device, cache_dir=cache, **limits, **options), plain
 

@@ -35,6 +35,13 @@ def build(config, auto=transformers.AutoModelForCausalLM):
     return model.eval()
 
 
+def aligned(model):
+    """Copy the weights out of their mapped file, where an odd address makes BLAS sum in another order."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
+
+
 def nbytes(model):
     return sum(parameter.nbytes for parameter in model.parameters())
 

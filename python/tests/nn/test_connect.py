@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from nn_models import assert_same, logits, nbytes, tokens
+from nn_models import aligned, assert_same, logits, nbytes, tokens
 
 import tierstore
 
@@ -55,10 +55,7 @@ def serve(program, socket, device, cache):
 
 
 def plain_model(folder, device):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # a mapped file can leave weights unaligned, which rounds differently
-    return model
+    return aligned(transformers.AutoModelForCausalLM.from_pretrained(folder).to(device))
 
 
 def test_two_processes_share_one_copy(saved, device, serve, tmp_path):

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from nn_models import assert_same, budget, build, config_of, logits, moved, nbytes, tokens, top
+from nn_models import aligned, assert_same, budget, build, config_of, logits, moved, nbytes, tokens, top
 from safetensors.torch import load_file, save_file
 
 import tierstore
@@ -38,9 +38,7 @@ def test_real_models_match_with_half_the_weights(name, cache):
     except Exception as error:
         pytest.skip(f"cannot download {name}: {error}")
     auto = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
-    plain = auto.from_pretrained(name)
-    for parameter in plain.parameters():  # GPT-2's are mapped at odd addresses, where BLAS sums in another order
-        parameter.data = parameter.data.clone()
+    plain = aligned(auto.from_pretrained(name))
     model = tierstore.from_pretrained(name, device="cpu", ram=nbytes(plain) // 2, cache_dir=cache)
     prompt = transformers.AutoTokenizer.from_pretrained(name)("Translate to German: the sky is", return_tensors="pt")
     options = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
