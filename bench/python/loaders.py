@@ -33,8 +33,14 @@ def with_safetensors(setup: Setup, **options: Any) -> Load:
     return _file_by_file(safetensors.torch.load_file, setup, **options)
 
 
-def with_tierstore(setup: Setup, **options: Any) -> Load:
-    return _file_by_file(tierstore.load_file, setup, **options)
+def with_tierstore(setup: Setup, keep_store: bool = False, **options: Any) -> Load:
+    if options.get("pack"):
+        with tierstore.Store(setup.device, pack=True) as store:
+            store.load(setup.folder).pack()  # compiles the decoder, which like packing is done once for a machine
+    if not keep_store:
+        return _file_by_file(tierstore.load_file, setup, **options)
+    store = tierstore.Store(setup.device, **options)
+    return _file_by_file(lambda path, _: store.load_file(path), setup)
 
 
 def with_transformers(setup: Setup) -> Load:
@@ -116,6 +122,6 @@ LOADERS: dict[str, tuple[Callable[..., Load], list[Setting], list[Setting]]] = {
         ],
         [_KEEP | {"backend": "URING", "io_depth": 32}, _KEEP | {"backend": "AIO", "io_depth": 64}],
     ),
-    "tierstore": (with_tierstore, [{}], [{}]),
-    "tierstore, packed": (with_tierstore, [{"pack": True}], [{"pack": True}]),
+    "tierstore": (with_tierstore, [{}, {"keep_store": True}], [{}]),
+    "tierstore, packed": (with_tierstore, [{"pack": True}, {"pack": True, "keep_store": True}], [{"pack": True}]),
 }

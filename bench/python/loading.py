@@ -40,25 +40,36 @@ def checksum(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], int]:
     return str(tensor.dtype), tuple(tensor.shape), int(words.sum())
 
 
-def _count_uploads() -> list[int]:
-    """`load_file` keeps its store to itself, so ask each store as it closes, which is after the timing."""
-    counts: list[int] = []
-    close = tierstore.Store.close
+class _Uploads:
+    """Counts what stores upload. A loader keeps its store to itself, so each is noted as it opens."""
 
-    def counted(store: tierstore.Store) -> None:
-        if not store.closed:
-            counts.append(store.stats()["bytes_uploaded"])
-        close(store)
+    def __init__(self) -> None:
+        self._stores: list[tierstore.Store] = []
+        self._closed = self._counted = 0
+        open_store, close_store = tierstore.Store.__init__, tierstore.Store.close
 
-    tierstore.Store.close = counted
-    return counts
+        def opened(store: tierstore.Store, *arguments: Any, **options: Any) -> None:
+            open_store(store, *arguments, **options)
+            self._stores.append(store)
+
+        def closed(store: tierstore.Store) -> None:
+            self._closed += store.stats()["bytes_uploaded"]
+            self._stores.remove(store)
+            close_store(store)
+
+        tierstore.Store.__init__, tierstore.Store.close = opened, closed
+
+    def since_last_asked(self) -> int:
+        before = self._counted
+        self._counted = self._closed + sum(store.stats()["bytes_uploaded"] for store in self._stores)
+        return self._counted - before
 
 
 def _loads(setup: Setup, prepare: Callable[..., Load], setting: Setting) -> Iterator[Sample]:
     os.environ.update({name: str(value) for name, value in setting.items() if name.isupper()})
     device = torch.zeros(1, device=setup.device).device  # starts the driver
+    uploads = _Uploads()
     load = prepare(setup, **{name: value for name, value in setting.items() if not name.isupper()})
-    uploads = _count_uploads()
     while True:
         with ExitStack() as teardown:
             seconds, tensors = timed(partial(load, teardown))
@@ -67,8 +78,7 @@ def _loads(setup: Setup, prepare: Callable[..., Load], setting: Setting) -> Iter
         checksums = {name: checksum(tensor) for name, tensor in tensors.items()}
         del tensors
         free_memory()  # so that each load pays for its allocations
-        yield Sample(setup.size / 1e9 / seconds, checksums, sum(uploads))
-        uploads.clear()
+        yield Sample(setup.size / 1e9 / seconds, checksums, uploads.since_last_asked())
 
 
 def _copies(setup: Setup, _: Setting) -> Iterator[Sample]:

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import threading
 
 import numpy as np
 import pytest
@@ -90,6 +91,23 @@ def test_load_file(file, device):
         got = tierstore.load_file(str(file), spelling)
         assert_same(got, want, device)
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in got.values())
+
+
+def test_a_store_loads_file_after_file(file, device, tmp_path):
+    want = safetensors.torch.load_file(file)
+    with Store(device) as store:
+        with store.load(file) as model:
+            name = model.name
+        first = store.load_file(file)
+        with pytest.raises(FileNotFoundError):
+            store.load_file(tmp_path / "absent.safetensors")
+        second = store.load_file(file)
+        for thread in threading.enumerate():
+            if thread.name == "tierstore-close":
+                thread.join()
+        assert store.load(file).name == name, "an earlier load has kept the name"
+    for got in (first, second):
+        assert_same(got, want, device)
 
 
 def test_load_file_takes_one_file(shards, tmp_path):

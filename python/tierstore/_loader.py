@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from threading import Thread
 
 import torch
@@ -30,6 +30,12 @@ def load_file(
     return dict(_load(filename, _resolve(device), _BATCH_BYTES, alone=True, ahead=None, pack=pack))
 
 
+def load_file_through(store: Store, filename: Path) -> dict[str, torch.Tensor]:
+    model = _open(store, filename, alone=True)
+    with _finally(model._handle.drop):
+        return dict(_copies(model, _BATCH_BYTES, ahead=None))
+
+
 def iter_tensors(
     path: Path, device: str | int | torch.device = "cpu", *, batch_bytes: int = _BATCH_BYTES, pack: bool = False
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -51,50 +57,63 @@ def _resolve(device: str | int | torch.device) -> torch.device:
 def _load(
     path: Path, device: torch.device, batch_bytes: int, *, alone: bool, ahead: int | None, pack: bool
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each batch is allocated while those before it are being filled: on a GPU, allocating is slow."""
+    """Load through a store that lasts for this one checkpoint."""
     on_gpu = device.type == "cuda"
     pack = pack and on_gpu
     # Copies take no VRAM of the store's, but for the share of its budget that decoding gets.
     store = Store(device if on_gpu else "cpu", vram=2 << 30 if pack else 1, pack=pack)
-    with _loaded(store, path, alone) as model:
-        batches: deque[_Batch] = deque()
-
-        def deliver(keep: int) -> Iterator[tuple[str, torch.Tensor]]:
-            while len(batches) > keep:
-                tensors = batches[0].wait()
-                while tensors:
-                    name, tensor = tensors.popleft()
-                    yield name, tensor if on_gpu else tensor.to(device)
-                batches.popleft()
-
-        try:
-            for infos in _split(model.info.tensors.values(), batch_bytes):
-                batches.append(_Batch(infos, _torch.torch_device(store)))
-                batches[-1].start(model)
-                if ahead is not None:
-                    yield from deliver(keep=ahead)
-            yield from deliver(keep=0)
-        finally:
-            for batch in reversed(batches):
-                batch.cancel()
-
-
-@contextmanager
-def _loaded(store: Store, path: Path, alone: bool) -> Iterator[Model]:
-    """Load a model, and close its store afterwards.
-
-    Unmapping the files and unpinning the staging memory take a fifth of a load's time, so a thread does that.
-    """
     try:
-        model = store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
-        yield model
+        model = _open(store, path, alone)
     except BaseException:
         store.close()
         raise
-    try:  # it keeps the model, since dropping that here would do the unmapping here
-        Thread(target=lambda kept: kept.store.close(), args=[model], name="tierstore-close", daemon=False).start()
+    with _finally(lambda: model.store.close()), closing(_copies(model, batch_bytes, ahead)) as tensors:
+        for name, tensor in tensors:
+            yield name, tensor if on_gpu else tensor.to(device)
+
+
+def _open(store: Store, path: Path, alone: bool) -> Model:
+    return store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
+
+
+@contextmanager
+def _finally(clean_up: Callable[[], None]) -> Iterator[None]:
+    """Unmapping the files and unpinning the staging memory take a fifth of a load's time, so a thread does that.
+
+    clean_up must refer to the model: were it dropped here, it would be unmapped here.
+    """
+    try:
+        yield
+    except BaseException:
+        clean_up()
+        raise
+    try:
+        Thread(target=clean_up, name="tierstore-close", daemon=False).start()
     except RuntimeError:  # the interpreter is ending
-        store.close()
+        clean_up()
+
+
+def _copies(model: Model, batch_bytes: int, ahead: int | None) -> Generator[tuple[str, torch.Tensor], None, None]:
+    """Each batch is allocated while those before it are being filled: on a GPU, allocating is slow."""
+    batches: deque[_Batch] = deque()
+
+    def deliver(keep: int) -> Iterator[tuple[str, torch.Tensor]]:
+        while len(batches) > keep:
+            tensors = batches[0].wait()
+            while tensors:
+                yield tensors.popleft()
+            batches.popleft()
+
+    try:
+        for infos in _split(model.info.tensors.values(), batch_bytes):
+            batches.append(_Batch(infos, _torch.torch_device(model.store)))
+            batches[-1].start(model)
+            if ahead is not None:
+                yield from deliver(keep=ahead)
+        yield from deliver(keep=0)
+    finally:
+        for batch in reversed(batches):
+            batch.cancel()
 
 
 def _split(infos: Iterable[TensorInfo], most: int) -> Iterator[list[TensorInfo]]:

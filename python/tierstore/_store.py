@@ -102,6 +102,15 @@ class Store:
         options = {"name": name, "priority": priority, "with": keys}
         return self._model(library().tierstore_load, encode_path(path), options, groups)
 
+    def load_file(self, filename: Path) -> dict[str, torch.Tensor]:
+        """Do as `tierstore.load_file` does, to the store's device. The tensors are the caller's, outside the budgets.
+
+        The staging memory stays pinned and the decoder loaded, so each later file starts sooner.
+        """
+        from ._loader import load_file_through
+
+        return load_file_through(self, filename)
+
     def find(self, key: str, *, name: str | None = None, groups: Iterable[Group] | None = None) -> Model | None:
         """Load what was published under the key, or return None if it must be made again."""
         find, groups = library().tierstore_find, list(groups or ())
