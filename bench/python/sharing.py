@@ -72,6 +72,8 @@ def compare(setup: Setup) -> Iterator[dict[str, Any]]:
     plain = Decoder(setup, plain_model(setup), tokens=1, warm_up=0)
     with _server(setup, roomy := setup.size * 5 // 4 + (64 << 20)) as socket:
         yield _restart(setup, socket)
+    # A new server: that one keeps the model in other groups than from_pretrained's, and so would lack room for both.
+    with _server(setup, roomy) as socket:
         result = Comparison("socket-100", "Decoding through the socket, all resident", "tokens/s")
         yield _decode(setup, result, socket, roomy, 40, plain)
     with _server(setup, half := setup.size // 2) as socket:
