@@ -79,18 +79,16 @@ func (c *Cursor) predict() []*Group {
 }
 
 // fetchWindow fetches the first group that lacks anything, and then more, up to
-// about a group's bytes: enough to keep the link busy through one step, while
-// every byte of window is a byte that cannot stay resident. It returns how many
-// groups are now whole.
+// the window. It returns how many groups are now whole.
 func (c *Cursor) fetchWindow(groups []*Group) int {
 	fetching, limit := 0, c.policy.budget.Top
 	for i, g := range groups {
 		c.mark(g) // only now, so that a nearer group may take the room of a further one
-		if !slices.ContainsFunc(g.blocks, func(b *Block) bool { return !b.resident || b.claim == c && g.ahead }) {
+		if c.streamedBytes(g) == 0 {
 			continue
 		}
 		if fetching++; fetching == 2 {
-			limit = typicalBytes(groups[:min(lookahead, len(groups))])
+			limit = c.window(groups)
 		}
 		if fetching > maxGroupsAhead || !c.fetchAhead(g, limit) {
 			return i
@@ -99,12 +97,25 @@ func (c *Cursor) fetchWindow(groups []*Group) int {
 	return len(groups)
 }
 
-func typicalBytes(groups []*Group) int64 {
-	sizes := make([]int64, 0, lookahead)
-	for _, g := range groups {
-		sizes = append(sizes, g.bytes)
+// window returns how much may be fetched ahead. What a typical group streams keeps the link
+// busy through one step, and a third more evens out the steps. It is no more than a
+// group, since every byte of window is a byte that cannot stay resident.
+func (c *Cursor) window(groups []*Group) int64 {
+	whole, streamed := make([]int64, 0, lookahead), make([]int64, 0, lookahead)
+	for _, g := range groups[:min(lookahead, len(groups))] {
+		whole, streamed = append(whole, g.bytes), append(streamed, c.streamedBytes(g))
 	}
-	return size.Typical(sizes)
+	return min(size.Typical(streamed)*4/3, size.Typical(whole))
+}
+
+// streamedBytes returns how much of g is absent, or is here because c fetched it ahead.
+func (c *Cursor) streamedBytes(g *Group) (n int64) {
+	for _, b := range g.blocks {
+		if !b.resident || b.claim == c && g.ahead {
+			n += b.bytes
+		}
+	}
+	return n
 }
 
 // fetchAhead fetches what g lacks while the claims stay within limit, and reports whether that was all.
