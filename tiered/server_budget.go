@@ -48,7 +48,7 @@ func (s *Store) serveBudget(ctx context.Context, _ *control.Session, p wire.Budg
 	return b, nil
 }
 
-// parseBudget returns zero for no text. It asks for the total only to take a percentage of it.
+// parseBudget returns zero for no text.
 func parseBudget(text string, total func() (int64, error)) (int64, error) {
 	if text == "" {
 		return 0, nil
@@ -59,12 +59,6 @@ func parseBudget(text string, total func() (int64, error)) (int64, error) {
 		return 0, fmt.Errorf("%w: %w", ErrArgument, err)
 	case budget == size.Size{}:
 		return 0, fmt.Errorf("%w: a budget must be above zero", ErrArgument)
-	case budget.Percent == 0:
-		return budget.Bytes, nil
 	}
-	whole, err := total()
-	if err != nil {
-		return 0, fmt.Errorf("finding what %s is a share of: %w; give the budget in bytes", budget, err)
-	}
-	return max(budget.Of(whole), 1), nil
+	return budget.Budget(total)
 }

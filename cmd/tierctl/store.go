@@ -12,6 +12,7 @@ import (
 	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
+	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -78,9 +79,9 @@ func (f *storeFlags) withStoreOn(con *console, dev vram.Device, use func(*tiered
 		return err
 	}
 	if f.trace != "" {
-		file, openErr := createTrace(f.trace)
+		file, openErr := trace.Create(f.trace)
 		if openErr != nil {
-			return openErr
+			return fmt.Errorf("--trace: %w", openErr)
 		}
 		defer func() { err = errors.Join(err, file.Close()) }()
 		opts.Trace = file
@@ -122,14 +123,11 @@ func (f *storeFlags) options(con *console, dev vram.Device) (tiered.Options, err
 	}, cmp.Or(vramErr, ramErr, cacheErr)
 }
 
-// resolve returns a budget in bytes. It asks for the total only to take a percentage of it.
+// resolve returns a flag's budget in bytes.
 func resolve(budget size.Size, flag string, total func() (int64, error)) (int64, error) {
-	if budget.Percent == 0 {
-		return budget.Bytes, nil
-	}
-	whole, err := total()
+	bytes, err := budget.Budget(total)
 	if err != nil {
-		return 0, fmt.Errorf("finding what %s %s is a share of: %w; give it in bytes", flag, budget, err)
+		return 0, fmt.Errorf("%s: %w", flag, err)
 	}
-	return max(budget.Of(whole), 1), nil // zero would mean the default
+	return bytes, nil
 }

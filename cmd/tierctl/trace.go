@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/internal/size"
 )
 
@@ -62,8 +63,8 @@ func (c *client) startTrace(ctx context.Context, path string) (*os.File, error) 
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	if info, err := os.Lstat(path); err == nil && (!info.Mode().IsRegular() || info.Size() > 0 && !isTrace(path)) {
-		return nil, fmt.Errorf("%s exists and is not a trace; name another file", path)
+	if info, err := os.Lstat(path); err == nil && (!info.Mode().IsRegular() || info.Size() > 0 && !trace.IsAt(path)) {
+		return nil, fmt.Errorf("%s %w; name another file", path, trace.ErrForeign)
 	}
 	file, err := os.CreateTemp(filepath.Dir(path), ".trace-")
 	if err != nil {

@@ -51,16 +51,16 @@ func (f *facts) addType(name string, typ types.Type) {
 		f.addf("%s type struct", name)
 		f.addFields(name, under)
 	case *types.Interface:
-		// One more method breaks every implementation, so it must change a line.
+		// One more method breaks every implementation, so it must change a line, unless only we can implement it.
 		var methods []string
 		for method := range under.Methods() {
-			if method.Exported() {
-				methods = append(methods, method.Name())
-			} else {
-				methods = append(methods, "unexported")
+			if !method.Exported() {
+				methods = []string{"sealed"}
+				break
 			}
+			methods = append(methods, method.Name())
 		}
-		f.addf("%s type interface {%s}", name, strings.Join(slices.Compact(methods), ", "))
+		f.addf("%s type interface {%s}", name, strings.Join(methods, ", "))
 	default:
 		f.addf("%s type %s", name, spell(under))
 	}
