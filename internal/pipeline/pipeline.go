@@ -17,7 +17,7 @@ import (
 
 const (
 	// maxRead is one read. Smaller ones cost more calls; larger ones leave cores idle at a job's end.
-	maxRead = 2 << 20
+	maxRead = 4 << 20
 	// readers is how many reads run at once: enough to fill a disk's queue, and
 	// to outrun the link when they come from the page cache.
 	readers = 16
