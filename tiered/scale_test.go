@@ -101,7 +101,7 @@ func (f *distantFile) Read(dst []byte, _ int64) error {
 }
 
 func TestASlowFileIsReadInLargePartsAtOnce(t *testing.T) {
-	const size, readSize = 32 << 20, 2 << 20
+	const size, readSize = 32 << 20, 4 << 20
 	synctest.Test(t, func(t *testing.T) {
 		dev, counters := newSim(t, vram.SimOptions{}), stats.New(nil)
 		ram, err := ramcache.New(1<<30, dev, counters)
