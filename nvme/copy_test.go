@@ -6,7 +6,9 @@ import (
 	"testing"
 )
 
-func TestCopyBytesAtEveryAlignment(t *testing.T) {
+func TestCopyBytesAtEveryAlignment(t *testing.T) { checkAtEveryAlignment(t, copyBytes) }
+
+func checkAtEveryAlignment(t *testing.T, copyBytes func(dst, src []byte)) {
 	src := make([]byte, 1<<20)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(src)
 	for shift := range 130 {
