@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from threading import Thread
 
 import torch
@@ -18,6 +18,7 @@ from ._model import Model
 from ._store import Store
 
 _BATCH_BYTES = 256 << 20
+_TORCH_ALIGNMENT = 512
 
 
 def load_file(
@@ -129,12 +130,20 @@ def _split(infos: Iterable[TensorInfo], most: int) -> Iterator[list[TensorInfo]]
         yield batch
 
 
+def _grow_pool(device: torch.device, nbytes: int) -> None:
+    """Have PyTorch ask the driver once, and not for each tensor: every such call holds up the queueing of copies."""
+    with suppress(torch.cuda.OutOfMemoryError):  # the tensors may still fit one by one
+        torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
 class _Batch:
     """New tensors, and the copy that fills them in the background."""
 
     def __init__(self, infos: list[TensorInfo], device: torch.device) -> None:
         self._wait = Wait(timeout_ms=0)
         self._tensors: deque[tuple[str, torch.Tensor]] = deque()
+        if device.type == "cuda" and len(infos) > 1:
+            _grow_pool(device, sum(info.nbytes + _TORCH_ALIGNMENT for info in infos))
         for info in infos:
             dtype, shape = _torch.layout(info)
             self._tensors.append((info.name, torch.empty(shape, dtype=dtype, device=device)))
