@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -36,13 +37,19 @@ def make_warm(files: Sequence[Path]) -> None:
         raise RuntimeError(f"the page cache keeps only {share:.0%} of the files")
 
 
-def make_cold(files: Sequence[Path]) -> None:
-    for path in files:
-        with path.open("rb") as file:
-            os.fdatasync(file.fileno())  # dirty pages would stay
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if (share := cached_share(files)) > 0.01:
-        raise RuntimeError(f"{share:.0%} of the files stays in the page cache: they are mapped, or not on a disk")
+def make_cold(files: Sequence[Path], patience: float = 5) -> None:
+    """It tries for some seconds, since a worker that was just killed keeps its mappings until it has gone."""
+    deadline = time.monotonic() + patience
+    while True:
+        for path in files:
+            with path.open("rb") as file:
+                os.fdatasync(file.fileno())  # dirty pages would stay
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if (share := cached_share(files)) <= 0.01:
+            return
+        if time.monotonic() >= deadline:
+            raise RuntimeError(f"{share:.0%} of the files stays in the page cache: they are mapped, or not on a disk")
+        time.sleep(0.1)
 
 
 def read(files: Sequence[Path], *, threads: int, block: int, direct: bool) -> None:

@@ -91,4 +91,4 @@ def test_a_mapped_file_is_not_taken_for_cold(tmp_path):
     mapped = torch.from_file(str(path), size=1 << 20, dtype=torch.uint8)
     mapped.sum()
     with pytest.raises(RuntimeError, match="stays in the page cache"):
-        pagecache.make_cold([path])
+        pagecache.make_cold([path], patience=0)
