@@ -50,7 +50,7 @@ func (p *Policy) homeless(g *Group) bool {
 	return g.cyclic && len(g.blocks) > 0 && g.blocks[0].home == Unplanned && p.budget.RAM > 0 && !p.Roomy()
 }
 
-// Windows, in typical groups. The streaming window is the group in use and one
+// Windows, in typical groups. The streaming window is the group in use and at most one
 // ahead. The plan allows for a little more, so that no block is thought
 // resident and then read from disk on every pass.
 const (

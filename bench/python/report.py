@@ -1,6 +1,7 @@
 """Remakes the tables and charts of the docs from bench/results/*.json, taking the latest run of each part.
 
-A table goes between `<!-- bench:NAME -->` and `<!-- /bench -->`. NAME is a part, `machine`, `bars` or `headline`.
+A table goes between `<!-- bench:NAME -->` and `<!-- /bench -->`. NAME is a part, `machine`, `bars` or `headline`,
+or `hosts`, which sets the warm load beside its runs in bench/results/hosts/*.json.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import argparse
 import json
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import tables
@@ -16,13 +18,13 @@ from charts import chart
 
 PAGES = ("README.md", "docs/benchmarks.md")
 CHARTS = {"docs/loading.svg": ("warm", "cold"), "docs/offload.svg": ("offload-25", "offload-50", "offload-75")}
-SUMMARIES = {"machine": tables.machine, "bars": tables.bars, "headline": tables.headline}
+SUMMARIES = {"machine": tables.machine, "bars": tables.bars, "headline": tables.headline, "hosts": tables.hosts}
 _BLOCK = re.compile(r"<!-- bench:(\S+) -->.*?<!-- /bench -->", re.DOTALL)
 
 
-def _read(folder: Path) -> tables.Results:
+def _read(paths: Iterable[Path]) -> tables.Results:
     runs = []
-    for path in sorted(folder.glob("*.json")):
+    for path in sorted(paths):
         for name, part in json.loads(path.read_text())["parts"].items():
             if part["dry_run"]:
                 raise SystemExit(f"{path}: the part {name} is from a dry run; remove it")
@@ -31,7 +33,9 @@ def _read(folder: Path) -> tables.Results:
 
 
 def _render(root: Path) -> dict[Path, str]:
-    results = _read(root / "bench" / "results")
+    folder = root / "bench" / "results"
+    results = _read(folder.glob("*.json"))
+    results.other_hosts = {path.stem: _read([path]) for path in sorted(folder.glob("hosts/*.json"))}
     unshown = set(results.parts)
 
     def fill(block: re.Match[str]) -> str:

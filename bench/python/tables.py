@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 RAW, PACKED = "tierstore", "tierstore, packed"
@@ -19,6 +18,7 @@ class NoFigureError(Exception):
 @dataclass
 class Results:
     parts: dict[str, dict[str, Any]]
+    other_hosts: dict[str, Results] = field(default_factory=dict)
 
     def comparison(self, key: str) -> dict[str, Any]:
         return next((c for part in self.parts.values() for c in part["comparisons"] if c["key"] == key), {})
@@ -116,6 +116,15 @@ def machine(results: Results) -> str:
     return _table(["parts", "date", "machine", "model", "versions"], ([", ".join(n), *r] for r, n in runs.items()))
 
 
+def hosts(results: Results) -> str:
+    rows = []
+    for host, r in {"the table above": results, **results.other_hosts}.items():
+        peer = r.fastest_peer("warm")
+        ours = (f"{number(r.median('warm', name))} ({r.ratio('warm', name, peer):.2f})" for name in (RAW, PACKED))
+        rows.append([host, number(r.median("warm", LINK)), f"{peer}, {number(r.median('warm', peer))}", *ours])
+    return _table(["host", "the link, GB/s", "the fastest peer", f"{RAW} (times that peer)", PACKED], rows)
+
+
 def bars(r: Results) -> str:
     def limit(name: str) -> Callable[[], float]:
         return lambda: r.limit(name).get("ratio", 0)
@@ -158,14 +167,6 @@ def headline(r: Results) -> str:
         ("Restarting beside `tierctl serve`", "restart", "tierstore, connected", ["from_pretrained"]),
     ]
     rows = []
-    for work, name, limit in (
-        ("A first load from the page cache", "page cache to VRAM, first load", LINK),
-        ("A first load from the disk", "cold file to VRAM", DISK),
-    ):
-        with suppress(NoFigureError):
-            raw, packed = r.limit(name), r.limit(f"{name}, packed")
-            measured = f"{number(raw['value'])} GB/s; packed, {number(packed['value'])}"
-            rows.append([work, measured, f"{limit}: {number(raw['limit'])}"])
     for work, key, ours, rivals in lines:
         figures = r.comparison(key).get("figures", {})
         try:

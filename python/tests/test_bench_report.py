@@ -77,6 +77,16 @@ def test_tables_and_charts_show_the_latest_run(root):
     assert float(bars[3].get("width")) / float(bars[0].get("width")) == pytest.approx(30 / 50, abs=0.001)
 
 
+def test_other_hosts_stand_beside_the_latest_run_and_do_not_replace_it(root):
+    (root / "bench/results/hosts").mkdir()
+    write_results(root / "bench/results/hosts/other.json", date="2000-01-03", ours=44)
+    (root / "docs/benchmarks.md").write_text(markers("limits", "warm", "hosts"))
+    assert report("--root", root).returncode == 0
+    page = (root / "docs/benchmarks.md").read_text()
+    assert "| the table above | 50.0 | A & B, 40.0 | 30.0 (0.75) | 48.0 (1.20) |" in page
+    assert "| other | 50.0 | A & B, 40.0 | 44.0 (1.10) | 48.0 (1.20) |" in page
+
+
 def test_check_fails_once_the_results_change(root):
     report("--root", root)
     assert report("--root", root, "--check").returncode == 0
