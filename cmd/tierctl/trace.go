@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
-	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/internal/size"
+	"github.com/tierstore/tierstore/internal/trace"
 )
 
 // traceFlush is how long the store may take to write out the end of a trace.
