@@ -2,7 +2,8 @@
 
 import json
 import struct
-import threading
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import safetensors.torch
 import torch
 
 import tierstore
-from tierstore import Group, Store, TensorInfo, _torch
+from tierstore import Group, Store, TensorInfo, _loader, _torch
 
 
 def raw(tensor):
@@ -93,21 +94,24 @@ def test_load_file(file, device):
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in got.values())
 
 
-def test_a_store_loads_file_after_file(file, device, tmp_path):
-    want = safetensors.torch.load_file(file)
+def test_a_store_loads_file_after_file(file, device, tmp_path, monkeypatch):
+    def descriptors():
+        return sum(link.resolve() == file.resolve() for link in Path("/proc/self/fd").iterdir())
+
+    clean_ups = []
+    monkeypatch.setattr(_loader, "Thread", lambda target, **_: SimpleNamespace(start=lambda: clean_ups.append(target)))
     with Store(device) as store:
-        with store.load(file) as model:
-            name = model.name
-        first = store.load_file(file)
+        loaded = [store.load_file(file)]
         with pytest.raises(FileNotFoundError):
             store.load_file(tmp_path / "absent.safetensors")
-        second = store.load_file(file)
-        for thread in threading.enumerate():
-            if thread.name == "tierstore-close":
-                thread.join()
-        assert store.load(file).name == name, "an earlier load has kept the name"
-    for got in (first, second):
-        assert_same(got, want, device)
+        loaded.append(store.load_file(file))
+        store.load(file, name=file.stem).unload()
+        assert descriptors()
+        for clean_up in clean_ups:
+            clean_up()
+        assert not descriptors()
+    for got in loaded:
+        assert_same(got, safetensors.torch.load_file(file), device)
 
 
 def test_load_file_takes_one_file(shards, tmp_path):

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from threading import Thread
+from uuid import uuid4
 
 import torch
 
@@ -32,7 +33,8 @@ def load_file(
 
 
 def load_file_through(store: Store, filename: Path) -> dict[str, torch.Tensor]:
-    model = _open(store, filename, alone=True)
+    # The model outlasts this call, and must not take a name that the caller may want next.
+    model = _open(store, filename, alone=True, name=f"load_file-{uuid4().hex}")
     with _finally(model._handle.drop):
         return dict(_copies(model, _BATCH_BYTES, ahead=None))
 
@@ -73,8 +75,8 @@ def _load(
             yield name, tensor if on_gpu else tensor.to(device)
 
 
-def _open(store: Store, path: Path, alone: bool) -> Model:
-    return store._model(library().tierstore_load, encode_path(path), {"alone": alone}, None)
+def _open(store: Store, path: Path, alone: bool, name: str | None = None) -> Model:
+    return store._model(library().tierstore_load, encode_path(path), {"alone": alone, "name": name}, None)
 
 
 @contextmanager
