@@ -15,6 +15,7 @@ import gc
 import json
 import os
 import platform
+import re
 import signal
 import sys
 import tempfile
@@ -44,6 +45,7 @@ import tierstore
 
 RESULTS = Path(__file__).resolve().parents[1] / "results" / "latest.json"
 PEERS = "torch transformers accelerate safetensors fastsafetensors runai-model-streamer instanttensor"
+CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 TIMEOUT = 3600
 
 
@@ -76,10 +78,11 @@ def _prepare(setup: Setup) -> Iterator[dict[str, Any]]:
     for name in PEERS.split():
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
-    cpus = [line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name")]
+    cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     hardware = {
         "gpu": torch.cuda.get_device_name() if setup.on_gpu else "none: a dry run on the CPU",
-        "cpu": cpus[0].partition(":")[2].strip() if cpus else platform.machine(),
+        "cpu": cpu.get("model name", platform.machine()),
+        "cpu_caches": [size.read_text().strip() for size in sorted(CACHES.glob("index*/size"))],
         "cores": len(os.sched_getaffinity(0)),
         "ram_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         "kernel": platform.release(),

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import pagecache
+import safetensors.torch
 from decoder import Decoder, check, plain_model
 from harness import Comparison, Setup, free_memory, synchronize, tierctl, timed
+from loading import checksum
 
 import tierstore
 
@@ -45,6 +47,13 @@ def _decode(setup: Setup, result: Comparison, socket: Path, budget: int, tokens:
     return result.summary()
 
 
+def _check_lease(setup: Setup, lease: tierstore.Lease) -> None:
+    for file in setup.files:
+        for name, want in safetensors.torch.load_file(file, setup.device).items():
+            if checksum(lease[name].torch()) != checksum(want):
+                raise RuntimeError(f"{name} differs from safetensors'")
+
+
 def _restart(setup: Setup, socket: Path) -> dict[str, Any]:
     """A new connection has nothing mapped, as a new process has; its imports and the driver's start are left out."""
 
@@ -52,18 +61,23 @@ def _restart(setup: Setup, socket: Path) -> dict[str, Any]:
         free_memory()
         return 1e3 * timed(lambda: plain_model(setup))[0]
 
-    def mapped() -> float:
+    def mapped(checked: bool = False) -> float:
         began = time.perf_counter()
         with tierstore.connect(socket) as store:
             model = store.load(setup.folder)
-            with model.acquire(*(group.name for group in model.info.groups)):
+            with model.acquire(*(group.name for group in model.info.groups)) as lease:
                 synchronize()
-                return 1e3 * (time.perf_counter() - began)
+                milliseconds = 1e3 * (time.perf_counter() - began)
+                if checked:
+                    _check_lease(setup, lease)
+                return milliseconds
 
     mapped()  # the server loads them
     result = Comparison("restart", "A restarted client has the weights", "ms")
     result.contenders = {"from_pretrained": reloaded, "tierstore, connected": mapped}
     result.measure(setup.rounds)
+    with result.attempt("tierstore, connected"):
+        mapped(checked=True)
     return result.summary()
 
 

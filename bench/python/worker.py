@@ -47,7 +47,8 @@ class Worker:
                 pipe.recv()
             pipe.send(("end", None))
         except Exception as error:
-            traceback.print_exc()
+            if not isinstance(error, ImportError):  # a peer that is not installed needs no more than its reason
+                traceback.print_exc()
             pipe.send(("error", reason(error)))
 
     def __iter__(self) -> Worker:
