@@ -164,7 +164,12 @@ def headline(r: Results) -> str:
         ("Decoding with VRAM half the model", "offload-50", RAW, [OVERLAP, ACCELERATE]),
         ("Decoding with a quarter of the experts in VRAM", "experts", RAW, [ACCELERATE]),
         ("Swapping to another model", "swap", RAW, ["pinned copies, .to()", "from_pretrained"]),
-        ("Restarting beside `tierctl serve`", "restart", "tierstore, connected", ["from_pretrained"]),
+        (
+            "Having the weights after a restart, beside `tierctl serve`",
+            "restart",
+            "tierstore, connected",
+            ["from_pretrained"],
+        ),
     ]
     rows = []
     for work, key, ours, rivals in lines:
