@@ -11,7 +11,7 @@ from transformers import core_model_loading as ops
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 
 import tierstore
-from tierstore.nn import _recipe
+from tierstore.nn._convert import recipe as _recipe
 
 
 @pytest.fixture

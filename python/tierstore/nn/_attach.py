@@ -14,11 +14,11 @@ from torch import nn
 from .. import ArgumentError, Model, Store
 from .._calls import encode_path, is_url
 from ._bind import bind, opened, unbound
-from ._loading import load_built, recipes_of
-from ._origin import Checkpoint, Published
-from ._placeholder import Placeholder
-from ._recipe import Read, Recipe, cast
-from ._trace import Trace
+from ._adapters.transformers.loading import load_built, recipes_of
+from ._convert.origin import Checkpoint, Published
+from ._runtime.placeholder import Placeholder
+from ._convert.recipe import Read, Recipe, cast
+from ._convert.trace import Trace
 
 M = TypeVar("M", bound=nn.Module)
 

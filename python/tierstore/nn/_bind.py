@@ -9,17 +9,17 @@ from typing import Any
 from torch import nn
 
 from .. import ArgumentError, CheckpointError, Store
-from . import _experts
-from ._guards import guard, surround_decoding
-from ._handle import Handle
-from ._lender import Lender
-from ._origin import Origin
-from ._placeholder import Placeholder
-from ._plan import survey
-from ._recipe import Recipe
-from ._streamer import Streamer
-from ._swap import Binding
-from ._weight import Weight
+from ._runtime import experts as _experts
+from ._runtime.guards import guard, surround_decoding
+from ._runtime.handle import Handle
+from ._runtime.lender import Lender
+from ._convert.origin import Origin
+from ._runtime.placeholder import Placeholder
+from ._runtime.plan import survey
+from ._convert.recipe import Recipe
+from ._runtime.streamer import Streamer
+from ._runtime.swap import Binding
+from ._runtime.weight import Weight
 
 # Given a weight's name, its recipe and whether it is leased by row, returns a servable recipe.
 Serve = Callable[[str, Recipe, bool], Recipe]

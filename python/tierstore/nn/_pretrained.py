@@ -11,10 +11,10 @@ import torch
 from .. import Store
 from .._calls import encode_path, is_url
 from ._bind import bind, opened
-from ._experts import IMPLEMENTATION
-from ._loading import Loading, recipes_of
-from ._remote import stand_in
-from ._repository import find_class, find_weights, read_config
+from ._runtime.experts import IMPLEMENTATION
+from ._adapters.transformers.loading import Loading, recipes_of
+from ._adapters.transformers.remote import stand_in
+from ._adapters.transformers.repository import find_class, find_weights, read_config
 
 
 def from_pretrained(

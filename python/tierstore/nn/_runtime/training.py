@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import UnsupportedError
+from ... import UnsupportedError
 
 
 def no_training(what: str) -> UnsupportedError:

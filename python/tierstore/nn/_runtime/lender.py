@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import BusyError, ClosedError, DamagedError, Group, Lease, Model, Selection, Store, TooLargeError
-from .._torch import torch_device
-from ._origin import Origin
-from ._swap import Swap
-from ._weight import Loan, Weight, starts
+from ... import BusyError, ClosedError, DamagedError, Group, Lease, Model, Selection, Store, TooLargeError
+from ..._torch import torch_device
+from .._convert.origin import Origin
+from .swap import Swap
+from .weight import Loan, Weight, starts
 
 NO_ROOM = (TooLargeError, BusyError)
 

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .. import ArgumentError, CheckpointError, Info, Store, UnsupportedError
-from ._repository import LOCATING
+from .... import ArgumentError, CheckpointError, Info, Store, UnsupportedError
+from .repository import LOCATING
 
 _FLOATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .. import Model, Part
-from .._torch import file_dtype
+from ... import Model, Part
+from ..._torch import file_dtype
 
 Shape = tuple[int, ...]
 

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from .. import Group, UnsupportedError
-from .._torch import borrow
-from ._guards import Override
-from ._lender import NO_ROOM, Lender
-from ._streamer import Streamer
-from ._swap import Binding
-from ._weight import starts
+from ... import Group, UnsupportedError
+from ..._torch import borrow
+from .guards import Override
+from .lender import NO_ROOM, Lender
+from .streamer import Streamer
+from .swap import Binding
+from .weight import starts
 
 IMPLEMENTATION = "tierstore"
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from .. import Group
-from ._weight import Weight
+from ... import Group
+from .weight import Weight
 
 _STACKS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _NEVER_CALLED = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from .. import ArgumentError, CheckpointError, Info, UnsupportedError
-from .._errors import PathNotFoundError
+from .... import ArgumentError, CheckpointError, Info, UnsupportedError
+from ...._errors import PathNotFoundError
 
 LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
 _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "distributed_config", "state_dict")

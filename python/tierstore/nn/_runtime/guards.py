@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .. import UnsupportedError
-from ._placeholder import Placeholder
-from ._training import no_training
+from ... import UnsupportedError
+from .placeholder import Placeholder
+from .training import no_training
 
 
 class Override:

@@ -13,14 +13,14 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from .. import Group, TooLargeError
-from ._guards import Override
-from ._lender import Lender, top_budget
-from ._placeholder import shares
-from ._plan import Node, Plan, make_plan
-from ._swap import Binding, Swap
-from ._training import bar_backward
-from ._weight import Loan, Weight, written
+from ... import Group, TooLargeError
+from .guards import Override
+from .lender import Lender, top_budget
+from .placeholder import shares
+from .plan import Node, Plan, make_plan
+from .swap import Binding, Swap
+from .training import bar_backward
+from .weight import Loan, Weight, written
 
 
 @dataclass(eq=False)

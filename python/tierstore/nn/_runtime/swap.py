@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._weight import Loan, Weight
+from .weight import Loan, Weight
 
 _version = attrgetter("_version")
 

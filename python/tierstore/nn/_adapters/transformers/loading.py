@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from .. import ChangedError, Store
-from ._bind import unbound
-from ._origin import Checkpoint
-from ._recipe import Recipe
-from ._repository import check_shards, refuse_quantized
-from ._trace import Trace, Traced
+from .... import ChangedError, Store
+from ..._bind import unbound
+from ..._convert.origin import Checkpoint
+from ..._convert.recipe import Recipe
+from .repository import check_shards, refuse_quantized
+from ..._convert.trace import Trace, Traced
 
 
 class Loading:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import Lease, Part, Store, UnsupportedError
-from .._torch import borrow
-from ._recipe import Read, Recipe
+from ... import Lease, Part, Store, UnsupportedError
+from ..._torch import borrow
+from .._convert.recipe import Read, Recipe
 
 
 def written(name: str) -> UnsupportedError:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import Model, UnsupportedError
-from .._torch import layout, torch_dtype
-from ._placeholder import written_by
-from ._recipe import Call, Read, Recipe, Stack, Transpose, cast, concat
+from ... import Model, UnsupportedError
+from ..._torch import layout, torch_dtype
+from .._runtime.placeholder import written_by
+from .recipe import Call, Read, Recipe, Stack, Transpose, cast, concat
 
 aten = torch.ops.aten
 

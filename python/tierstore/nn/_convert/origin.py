@@ -12,9 +12,9 @@ from typing import Protocol
 
 import torch
 
-from .. import ChangedError, DamagedError, Group, Model, NotFoundError, Store, TensorInfo
-from .._torch import file_dtype, file_shape
-from ._recipe import Read, Recipe, is_servable
+from ... import ChangedError, DamagedError, Group, Model, NotFoundError, Store, TensorInfo
+from ..._torch import file_dtype, file_shape
+from .recipe import Read, Recipe, is_servable
 
 
 class Origin(Protocol):

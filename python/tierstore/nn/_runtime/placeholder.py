@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .. import UnsupportedError
-from ._lender import NO_ROOM, Lender
-from ._training import no_training
-from ._weight import Weight, written
+from ... import UnsupportedError
+from .lender import NO_ROOM, Lender
+from .training import no_training
+from .weight import Weight, written
 
 View = Callable[[torch.Tensor], torch.Tensor]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from .. import Model, Store
-from ._guards import Override
-from ._lender import Lender
+from ... import Model, Store
+from .guards import Override
+from .lender import Lender
 
 
 class Handle(Override):

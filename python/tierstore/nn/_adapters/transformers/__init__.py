@@ -1,0 +1,1 @@
+"""transformers: its loading, its mixtures of experts, and its decoding loop."""

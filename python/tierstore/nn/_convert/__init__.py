@@ -1,0 +1,1 @@
+"""Recipes that make a module's weights from the tensors of a file."""
