@@ -12,6 +12,12 @@ import (
 	"github.com/tierstore/tierstore/vram"
 )
 
+// Budget returns the budget of the tier that leases point into: VRAM, or RAM
+// with the device none. It is cheap enough for every forward pass, unlike [Store.Stats].
+func (s *Store) Budget(ctx context.Context) (int64, error) { return s.placer.budget(ctx) }
+
+func (s local) budget(context.Context) (int64, error) { return s.top.Budget(), nil }
+
 // SetVRAM changes the VRAM budget. When it returns nil, the driver has all that
 // was over the budget back, for the engine to use.
 //

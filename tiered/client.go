@@ -83,7 +83,7 @@ func (l *link) openStore(ctx context.Context, openLike func(vram.Info) (vram.Dev
 	}
 	defer theirs.Close()
 	l.lifeline = ours
-	if err := l.call(ctx, wire.Borrow, nil, &l.lender, theirs); err != nil {
+	if err := l.ask(ctx, wire.Borrow, nil, &l.lender, theirs); err != nil {
 		return nil, err
 	}
 	dev, err := openLike(vram.Info{Name: l.lender.Device, UUID: l.lender.UUID, Granule: l.lender.Granule})
@@ -111,6 +111,11 @@ func (l *link) gone() error {
 
 func (l *link) call(ctx context.Context, method string, params, result any, files ...*os.File) error {
 	return l.explain(l.conn.Call(ctx, method, params, result, files...))
+}
+
+// ask is call for what the server answers at once, unless it is stopped.
+func (l *link) ask(ctx context.Context, method string, params, result any, files ...*os.File) error {
+	return l.explain(l.conn.CallPromptly(ctx, method, params, result, files...))
 }
 
 func (l *link) explain(err error) error {

@@ -36,14 +36,24 @@ func (l *link) detach(ctx context.Context, m *Model) (err error) {
 // forward has the server do what changes where a model's weights are. It first
 // reports the releases under way, which the caller takes for done.
 func (l *link) forward(ctx context.Context, m *Model, method string, params any) error {
-	s := l.store
-	s.mu.Lock()
-	err := m.usable()
-	s.mu.Unlock()
-	if err != nil {
+	if err := l.check(m); err != nil {
 		return err
 	}
 	return l.settled(ctx, method, params)
+}
+
+// tell is forward for a change that moves nothing, and so waits for nothing.
+func (l *link) tell(m *Model, method string, params any) error {
+	if err := l.check(m); err != nil {
+		return err
+	}
+	return l.ask(context.Background(), method, params, nil)
+}
+
+func (l *link) check(m *Model) error {
+	l.store.mu.Lock()
+	defer l.store.mu.Unlock()
+	return m.usable()
 }
 
 func (l *link) settled(ctx context.Context, method string, params any) error {
@@ -58,7 +68,7 @@ func (l *link) pin(ctx context.Context, m *Model, groups []string) error {
 }
 
 func (l *link) unpin(m *Model, groups []string) error {
-	return l.forward(context.Background(), m, wire.Unpin, m.target(groups))
+	return l.tell(m, wire.Unpin, m.target(groups))
 }
 
 func (l *link) sleep(ctx context.Context, m *Model, to stats.Tier) error {
@@ -70,7 +80,7 @@ func (l *link) wake(ctx context.Context, m *Model) error {
 }
 
 func (l *link) setPriority(m *Model, priority int) error {
-	return l.forward(context.Background(), m, wire.Priority, wire.PriorityParams{Model: m.attachedAs.Model, Priority: priority})
+	return l.tell(m, wire.Priority, wire.PriorityParams{Model: m.attachedAs.Model, Priority: priority})
 }
 
 func (l *link) pack(ctx context.Context, m *Model, _ func(int64)) error {

@@ -131,7 +131,7 @@ func (l *link) hint(ctx context.Context, c *Consumer, m *Model, groups []*prefet
 	if err != nil || needless {
 		return err
 	}
-	return l.call(ctx, wire.Hint, hinted.use(), nil)
+	return l.ask(ctx, wire.Hint, hinted.use(), nil)
 }
 
 func (l *link) request(ctx context.Context, lease *Lease) error {

@@ -17,6 +17,7 @@ func (b *borrower) acquire(ctx context.Context, p wire.Use) (wire.Granted, error
 	if err != nil {
 		return wire.Granted{}, err
 	}
+	m.noteUse(ctx)
 	l := c.TryAcquire(m, names...)
 	if l == nil {
 		if l, err = c.Acquire(ctx, m, names...); err != nil {
@@ -121,6 +122,7 @@ func (b *borrower) hint(ctx context.Context, p wire.Use) (any, error) {
 	if err != nil {
 		return nil, err
 	}
+	m.noteUse(ctx)
 	return nil, c.Prefetch(ctx, m, names...)
 }
 

@@ -33,20 +33,21 @@ func (m *Model) digest() string {
 // attach finds the model that the client describes, and loads it if nobody has.
 func (b *borrower) attach(ctx context.Context, p wire.AttachParams[Group]) (wire.Attached, error) {
 	s := b.store
-	s.attaching.Lock()
-	defer s.attaching.Unlock()
+	done, err := s.shelf.takeTurn(ctx, p.Digest)
+	if err != nil {
+		return wire.Attached{}, err
+	}
+	defer done()
 	models := s.loadedModels()
 	var m *Model
 	if i := slices.IndexFunc(models, func(m *Model) bool { return m.identity() == p.Digest }); i >= 0 {
 		if m = models[i]; p.Priority != 0 {
 			_ = m.SetPriority(p.Priority) // if it has just been unloaded, the next call says so
 		}
-	} else {
-		var err error
-		if m, err = s.loadFor(ctx, p); err != nil {
-			return wire.Attached{}, err
-		}
+	} else if m, err = s.loadFor(ctx, p); err != nil {
+		return wire.Attached{}, err
 	}
+	s.supersede(m)
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.ended {
@@ -54,7 +55,9 @@ func (b *borrower) attach(ctx context.Context, p wire.AttachParams[Group]) (wire
 	}
 	b.lastModel++
 	b.models[b.lastModel] = m
-	m.clients.attached++
+	s.shelf.mu.Lock()
+	defer s.shelf.mu.Unlock()
+	m.lending.attached++
 	return wire.Attached{Model: b.lastModel, Name: m.name}, nil
 }
 
@@ -69,10 +72,13 @@ func (s *Store) loadFor(ctx context.Context, p wire.AttachParams[Group]) (m *Mod
 	if err != nil {
 		return nil, fmt.Errorf("in the server: %w", err)
 	}
-	if m.clients.loadedIt = true; m.identity() != p.Digest {
+	if m.identity() != p.Digest {
 		err := fmt.Errorf("the server finds other weights in %s than this process does: both must see the same files at the same paths, unless %w", quote(m.name), ErrChanged)
 		return nil, errors.Join(err, m.Unload(context.WithoutCancel(ctx)))
 	}
+	s.shelf.mu.Lock()
+	defer s.shelf.mu.Unlock()
+	m.lending.keeper = clients
 	return m, nil
 }
 
@@ -81,20 +87,10 @@ func (b *borrower) detach(id uint64) {
 	defer b.mu.Unlock()
 	if m := b.models[id]; m != nil {
 		delete(b.models, id)
-		b.store.borrowers.running.Go(m.leave)
-	}
-}
-
-// leave ends one attachment. The weights stay for the next client, unless nobody ever wanted more than the headers.
-func (m *Model) leave() {
-	s := m.store
-	s.attaching.Lock()
-	defer s.attaching.Unlock()
-	s.mu.Lock()
-	idle := m.policy != nil && !m.policy.EverUsed()
-	s.mu.Unlock()
-	if m.clients.attached--; m.clients.attached == 0 && m.clients.loadedIt && idle {
-		_ = m.Unload(context.Background()) // Close tries again
+		b.store.shelf.mu.Lock()
+		defer b.store.shelf.mu.Unlock()
+		m.lending.attached--
+		b.store.borrowers.running.Go(m.tidy)
 	}
 }
 

@@ -30,11 +30,7 @@ type Model struct {
 
 	attachedAs wire.Attached // on a connected store, in the server
 
-	// On a server, guarded by Store.attaching.
-	clients struct {
-		attached int
-		loadedIt bool
-	}
+	lending lending // on a server
 
 	ctx    context.Context // ends when Unload begins
 	cancel context.CancelCauseFunc

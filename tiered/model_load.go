@@ -30,6 +30,10 @@ type LoadOptions struct {
 	With []string
 	// Alone loads only the file at the path, even if it is a shard or holds no tensor.
 	Alone bool
+	// ForClients hands the model over to the clients of the socket. The store unloads
+	// it when its files have been replaced and no client has it, and frees its
+	// memory when clients use the same files in other groups.
+	ForClients bool
 }
 
 // Load reads and validates a checkpoint's headers; weights move when they are
@@ -54,7 +58,7 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 	} else if err != nil {
 		return nil, err
 	}
-	if src.path = path; src.remote == nil {
+	if src.path, src.alone = path, opts.Alone; src.remote == nil {
 		src.path, _ = filepath.Abs(path) // for other processes, and to be shown
 	}
 	return s.adopt(ctx, src, opts)
@@ -63,6 +67,9 @@ func (s *Store) LoadWith(ctx context.Context, path string, opts LoadOptions) (*M
 // adopt makes a model of src, or closes it.
 func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Model, error) {
 	m := &Model{store: s, source: src}
+	if opts.ForClients {
+		m.lending.keeper = operator
+	}
 	err := s.joinPublished(ctx, src, opts.With)
 	if err == nil {
 		err = m.layOut(opts.Groups)
@@ -77,6 +84,9 @@ func (s *Store) adopt(ctx context.Context, src *source, opts LoadOptions) (*Mode
 	}
 	if err != nil {
 		return nil, errors.Join(err, m.abandon())
+	}
+	if opts.ForClients {
+		s.supersede(m)
 	}
 	for _, warning := range src.Warnings {
 		s.opts.Logger.Warn(warning, "model", text.Safe(m.name))

@@ -57,6 +57,7 @@ type reporter interface {
 	stats() stats.Snapshot
 	resetStats()
 	status() Status
+	budget(context.Context) (int64, error)
 	record(io.Writer) (stop func() error, err error)
 	// scratch returns what decoding takes of the top tier's budget.
 	scratch() int64

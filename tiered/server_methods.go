@@ -23,7 +23,7 @@ func (s *Store) serveLoad(ctx context.Context, _ *control.Session, p wire.LoadPa
 	if !filepath.IsAbs(p.Path) && !origin.IsURL(p.Path) {
 		return ModelStatus{}, fmt.Errorf("%w: the path %s is relative, and the store has a working folder of its own", ErrArgument, quote(p.Path))
 	}
-	m, err := s.LoadWith(ctx, p.Path, LoadOptions{Name: p.Name, Priority: p.Priority})
+	m, err := s.LoadWith(ctx, p.Path, LoadOptions{Name: p.Name, Priority: p.Priority, ForClients: true})
 	if err != nil {
 		return ModelStatus{}, err
 	}
@@ -45,7 +45,12 @@ func (s *Store) serveSleep(ctx context.Context, c *control.Session, p wire.Sleep
 
 func (s *Store) onModel(do func(*Model, context.Context, ...string) error) control.Method {
 	return control.Handle(func(ctx context.Context, c *control.Session, p wire.Target) (ModelStatus, error) {
-		return s.change(c, p.Attached, p.Model, func(m *Model) error { return do(m, ctx, p.Groups...) })
+		return s.change(c, p.Attached, p.Model, func(m *Model) error {
+			if p.Attached != 0 {
+				m.noteUse(ctx)
+			}
+			return do(m, ctx, p.Groups...)
+		})
 	})
 }
 

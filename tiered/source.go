@@ -20,6 +20,7 @@ type source struct {
 	keys []string // of the published weights among the files
 	*checkpoint.Checkpoint
 	path   string // absolute; empty for published weights
+	alone  bool
 	files  []sourceFile
 	remote *remote.Model         // nil for local files
 	byName func() map[string]int // not to be called until all have joined

@@ -8,7 +8,8 @@ import (
 
 // Stats returns the store's figures. Those that depend on when a stream
 // reached an acquire follow a little later; [Consumer.Sync] waits for them.
-// A connected store returns its server's or, if that has gone, the last that it saw.
+// A connected store returns its server's or, if that has gone or gives
+// no answer in ten seconds, the last that it saw.
 func (s *Store) Stats() stats.Snapshot {
 	return s.placer.stats()
 }

@@ -32,7 +32,7 @@ type Store struct {
 
 	control   *control.Server // nil without a socket
 	borrowers borrowerSet
-	attaching sync.Mutex // guards each model's clients
+	shelf     shelf
 
 	// The top tier is the one that leases point into: VRAM, or RAM with the device none.
 	topTier stats.Tier
@@ -93,7 +93,7 @@ func Open(opts Options) (*Store, error) {
 		topTier: stats.RAM, top: &c.RAM,
 		loads: map[*load]struct{}{}, pinned: map[*block]struct{}{},
 	}
-	s.placer = local{s}
+	s.placer, s.shelf.turns = local{s}, map[string]chan struct{}{}
 	c.RAM.SetBudget(opts.RAM)
 	if !dev.Info().Host {
 		s.topTier, s.top = stats.VRAM, &c.VRAM

@@ -51,6 +51,7 @@ ENTRY(connect, (const char *socket, tierstore_store *store), goConnect(socket, s
 ENTRY(close, (tierstore_store store), goClose(store))
 ENTRY(store_info, (tierstore_store store, char **json), goStoreInfo(store, json))
 ENTRY(stats, (tierstore_store store, char **json), goStats(store, json))
+ENTRY(budget, (tierstore_store store, tierstore_wait *wait, int64_t *bytes), goBudget(store, wait, bytes))
 ENTRY(set_budget, (tierstore_store store, const char *options, tierstore_wait *wait), goSetBudget(store, options, wait))
 ENTRY(drop, (tierstore_handle handle), goDrop(handle))
 

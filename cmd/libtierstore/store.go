@@ -118,6 +118,22 @@ func goStats(h handle, out **C.char) C.tierstore_status {
 	return with(h, func(s *store) error { return reply(out, s.Stats()) })
 }
 
+//export goBudget
+func goBudget(h handle, wait *C.tierstore_wait, out *C.int64_t) C.tierstore_status {
+	return with(h, func(s *store) error {
+		if err := required("bytes", out); err != nil {
+			return err
+		}
+		return run(wait, func(ctx context.Context) error {
+			budget, err := s.Budget(ctx)
+			if err == nil {
+				*out = C.int64_t(budget)
+			}
+			return err
+		})
+	})
+}
+
 //export goSetBudget
 func goSetBudget(h handle, options *C.const_char, wait *C.tierstore_wait) C.tierstore_status {
 	return with(h, func(s *store) error {

@@ -93,6 +93,8 @@ tierstore_status tierstore_close(tierstore_store store);
 // {"device": "cuda:0" | "sim" | "none"}
 tierstore_status tierstore_store_info(tierstore_store store, char **json);
 tierstore_status tierstore_stats(tierstore_store store, char **json);
+// The budget of the tier that leases point into. It is cheap enough for every forward pass.
+tierstore_status tierstore_budget(tierstore_store store, tierstore_wait *wait, int64_t *bytes);
 // Options: "vram", "ram".
 tierstore_status tierstore_set_budget(tierstore_store store, const char *options, tierstore_wait *wait);
 

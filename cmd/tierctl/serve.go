@@ -89,7 +89,7 @@ func loadModels(ctx context.Context, log *slog.Logger, store *tiered.Store, conf
 	}
 	var models []loaded
 	for _, c := range configs {
-		model, err := store.LoadWith(ctx, c.path, tiered.LoadOptions{Name: c.name})
+		model, err := store.LoadWith(ctx, c.path, tiered.LoadOptions{Name: c.name, ForClients: true})
 		if err != nil {
 			return err
 		}

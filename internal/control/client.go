@@ -1,10 +1,12 @@
 package control
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net"
 	"os"
 	"sync"
@@ -24,6 +26,8 @@ type Dialer struct {
 	// Call or Close. A notice that is not here is ignored.
 	Notices map[string]func(*Message)
 	Limits  Limits
+	// Logger hears of a server that has stopped answering. The default is [slog.Default].
+	Logger *slog.Logger
 }
 
 // Client is one connection to a server. It is safe for concurrent use.
@@ -56,7 +60,7 @@ func (d Dialer) Dial(ctx context.Context, path string) (*Client, error) {
 	case err != nil:
 		return nil, err
 	}
-	d.Limits = d.Limits.orDefaults()
+	d.Limits, d.Logger = d.Limits.orDefaults(), cmp.Or(d.Logger, slog.Default())
 	c := &Client{
 		dialer: d, path: path, stopped: make(chan struct{}), waiting: map[uint64]chan *frame{},
 		conn: newConn(socket.(*net.UnixConn), d.Limits.Answer, d.Limits.Request, d.Limits.Stall),
@@ -102,6 +106,7 @@ func (c *Client) CallForFiles(ctx context.Context, method string, params, result
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	}
+	defer c.watch(method)()
 	f, err := c.exchange(ctx, frame{Call: method, files: files}, params)
 	if err != nil {
 		return nil, err

@@ -14,6 +14,8 @@ var (
 	ErrInUse = errors.New("in use")
 	// ErrDisconnected is returned once a connection has ended, for whatever reason.
 	ErrDisconnected = errors.New("disconnected")
+	// ErrSilent is returned by CallPromptly when the server does not answer. The call may yet take effect.
+	ErrSilent = errors.New("no answer")
 	// ErrVersion is returned by Dial when the two ends share no version.
 	ErrVersion = errors.New("the protocol versions cannot talk")
 	// ErrDenied is returned by Dial when one end belongs to another user.

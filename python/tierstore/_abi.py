@@ -72,6 +72,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "close": (_HANDLE,),
     "store_info": (_HANDLE, _NEW_JSON),
     "stats": (_HANDLE, _NEW_JSON),
+    "budget": (_HANDLE, _WAIT, POINTER(c_int64)),
     "set_budget": (_HANDLE, _TEXT, _WAIT),
     "drop": (_HANDLE,),
     "inspect": (_TEXT, _WAIT, _NEW_JSON),

@@ -10,12 +10,14 @@ import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from ._abi import ERRORS, OK, TOO_LARGE, WAITING, Wait, library
 from ._errors import ArgumentError, Error, TooLargeError
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+T = TypeVar("T")
 
 # How long a wait stays in the library before Python gets to run signal handlers.
 _PATIENCE_MS = 50
@@ -45,6 +47,28 @@ def call(function: Callable[..., int], *arguments: object, out: object = None) -
         if isinstance(out, Handle):  # the call may have succeeded meanwhile
             out.drop()
         raise
+
+
+def aside(work: Callable[[], T]) -> T:
+    """Do what may wait for a server, but takes no wait, where Ctrl-C can leave it. The library bounds it."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return work()
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=run, name="tierstore-call", daemon=True).start()
+    except RuntimeError:  # the interpreter is ending
+        return work()
+    try:
+        return outcome.result()
+    finally:
+        outcome = Future()  # or an error would hold itself, and the caller's frames, in a cycle
 
 
 def finish(status: int, wait: Wait) -> None:

@@ -47,7 +47,7 @@ class Model:
     def prefetch(self, *groups: str, stream: Stream = None) -> None:
         """Hint that this thread will soon acquire the groups. A steady order of layers needs no hint."""
         consumer = self.store._consumer(self.store._stream(stream))
-        check(library().tierstore_prefetch(consumer, self._handle, *encode_names(groups)))
+        self.store._ask(lambda: check(library().tierstore_prefetch(consumer, self._handle, *encode_names(groups))))
 
     def copy(self, targets: Iterable[tuple[Part | str, torch.Tensor]], *, stream: Stream = None) -> None:
         """Fill contiguous tensors with the parts' bytes, uncast, and keep nothing. One call for many is fastest."""
@@ -60,7 +60,7 @@ class Model:
 
     def unpin(self, *groups: str) -> None:
         """Let the groups, or with none named the whole model, be evicted again."""
-        check(library().tierstore_unpin(self._handle, *encode_names(groups)))
+        self.store._ask(lambda: check(library().tierstore_unpin(self._handle, *encode_names(groups))))
 
     def sleep(self, to: Literal["ram", "nvme"] = "ram") -> None:
         """Move the model down a tier or two, and return its device memory to the driver."""
@@ -84,7 +84,8 @@ class Model:
 
     def set_priority(self, priority: int) -> None:
         """Weights of lower priority are evicted first."""
-        check(library().tierstore_set_priority(self._handle, integer("priority", priority, 32)))
+        priority = integer("priority", priority, 32)
+        self.store._ask(lambda: check(library().tierstore_set_priority(self._handle, priority)))
 
     def unload(self) -> None:
         """Free the model, or raise LeasedError while a lease or an exported tensor holds it."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from . import _dlpack
 from ._abi import Weight, library
-from ._calls import Handle, Path, call, check, encode, encode_json, encode_path, integer, query
+from ._calls import Handle, Path, T, aside, call, check, encode, encode_json, encode_path, integer, query
 from ._draft import Draft
 from ._errors import ArgumentError, ClosedError, LeasedError, NotFoundError
 from ._info import Group, Info, TensorInfo, define
@@ -74,11 +74,12 @@ class Store:
         }
         self._handle = Handle()
         check(library().tierstore_open(encode_json(options), self._handle))
-        self._describe()
+        self._describe(connected=False)
         if trace is not None:
             atexit.register(_end_trace, weakref.ref(self))
 
-    def _describe(self) -> None:
+    def _describe(self, connected: bool) -> None:
+        self._connected = connected
         self.device: str = query(library().tierstore_store_info, self._handle)["device"]
         self.closed = False
         self._gpu = int(self.device.removeprefix("cuda:")) if self.device.startswith("cuda:") else None
@@ -145,7 +146,7 @@ class Store:
 
     def stats(self) -> dict[str, Any]:
         """Return the counters and gauges."""
-        snapshot: dict[str, Any] = query(library().tierstore_stats, self._handle)
+        snapshot: dict[str, Any] = self._ask(lambda: query(library().tierstore_stats, self._handle))
         return snapshot
 
     def set_budget(self, vram: Size | None = None, ram: Size | None = None) -> None:
@@ -157,7 +158,7 @@ class Store:
         self.closed = True
         try:
             with suppress(ClosedError):
-                check(library().tierstore_close(self._handle))
+                self._ask(lambda: check(library().tierstore_close(self._handle)))
         except LeasedError as error:
             raise LeasedError(f"{error} (a tensor taken from a lease holds it until that is deleted)") from None
 
@@ -173,6 +174,19 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<Store on {self.device}{', closed' if self.closed else ''}>"
+
+    def _top_budget(self) -> int:
+        """Return the budget of the memory that leases point into."""
+        budget = ctypes.c_int64()
+        if self._connected:
+            call(library().tierstore_budget, self._handle, out=budget)
+        else:
+            check(library().tierstore_budget(self._handle, None, budget))
+        return budget.value
+
+    def _ask(self, work: Callable[[], T]) -> T:
+        """Make a call that is quick, unless it goes to a server that has stopped."""
+        return aside(work) if self._connected else work()
 
     def _model(
         self, load: Callable[..., int], source: bytes, options: Mapping[str, object], groups: Iterable[Group] | None
@@ -233,8 +247,8 @@ def connect(socket: Path | None = None) -> Store:
     path = _absolute(socket or os.environ.get("TIERSTORE_SOCKET") or None)
     store = Store.__new__(Store)
     store._handle = Handle()
-    check(library().tierstore_connect(path and encode_path(path), store._handle))
-    store._describe()
+    aside(lambda: check(library().tierstore_connect(path and encode_path(path), store._handle)))
+    store._describe(connected=True)
     return store
 
 
