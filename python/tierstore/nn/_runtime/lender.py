@@ -89,10 +89,7 @@ class Lender:
             self._stale |= loan.was_written()
             self.epoch += 1
             weight.loan = None
-            loan.revoke()
-            # NumPy reads by address, so its views cannot be made to raise, nor told from PyTorch's.
-            if self.device.type == "cpu" and loan.is_viewed():
-                loan.prolong(self.holds[-1].lease)
+            loan.revoke(self.holds[-1].lease)
 
     def hold(self, groups: tuple[str, ...], experts: bool = False) -> Hold:
         """Lease groups until `release`, rebuilding a damaged entry if one is in the way."""

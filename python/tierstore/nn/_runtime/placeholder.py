@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ... import UnsupportedError
+from .._compat import disabled_torch_function, make_wrapper_subclass, schema, storage_id, tree_leaves, tree_map_only
 from .lender import NO_ROOM, Lender
 from .training import no_training
 from .weight import Weight, written
@@ -28,7 +28,7 @@ class Placeholder(torch.Tensor):
     weight: Weight
     views: tuple[View, ...]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def parameter(cls, lender: Lender, weight: Weight, requires_grad: bool) -> torch.nn.Parameter:
@@ -45,7 +45,7 @@ class Placeholder(torch.Tensor):
     @classmethod
     def _like(cls, like: torch.Tensor, lender: Lender, weight: Weight, views: tuple[View, ...]) -> Placeholder:
         with torch.inference_mode(False):
-            self = cls._make_wrapper_subclass(
+            self: Placeholder = make_wrapper_subclass(
                 cls,
                 like.shape,
                 like.stride(),
@@ -72,7 +72,7 @@ class Placeholder(torch.Tensor):
 
             def values(placeholder: Placeholder) -> torch.Tensor:
                 tensor = leases.enter_context(placeholder._leased())
-                memory.add(tensor.untyped_storage()._cdata)
+                memory.add(storage_id(tensor))
                 return placeholder._through_views(tensor)
 
             def own(tensor: torch.Tensor) -> torch.Tensor:
@@ -171,13 +171,13 @@ class Placeholder(torch.Tensor):
 
 
 def shares(tensor: torch.Tensor, storage_ids: set[int]) -> bool:
-    return tensor.layout is torch.strided and tensor.untyped_storage()._cdata in storage_ids
+    return tensor.layout is torch.strided and storage_id(tensor) in storage_ids
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
     """Yield the arguments that an operator writes to."""
-    if not func._schema.is_mutable:
+    if not schema(func).is_mutable:
         return
-    for at, argument in enumerate(func._schema.arguments):
+    for at, argument in enumerate(schema(func).arguments):
         if argument.alias_info is not None and argument.alias_info.is_write:
             yield from tree_leaves(args[at] if at < len(args) else kwargs.get(argument.name))

@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from ... import Group, TooLargeError
+from .._compat import tree_map_only
 from .guards import Override
 from .lender import Lender, top_budget
 from .placeholder import shares

@@ -9,15 +9,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import nn
 
+from .._compat import storage_users, write_count
 from .weight import Loan, Weight
-
-_version = attrgetter("_version")
 
 
 @dataclass(eq=False)
@@ -39,7 +36,7 @@ class Swap:
         self._tensors = [loan.tensor for _, loan in loans]
         self._aliases = [loan.alias for _, loan in loans]
         self._storages = [loan.storage_id for _, loan in loans]
-        self._viewers = list(map(torch._C._storage_Use_Count, self._storages))
+        self._viewers = list(map(storage_users, self._storages))
         self._holders: list[int] = []
 
     def begin(self) -> None:
@@ -51,8 +48,8 @@ class Swap:
     def end(self) -> list[Weight]:
         """Put the placeholders back. Return the weights that were written to, or are still held."""
         self._restore()
-        versions = list(map(_version, self._aliases))
-        viewers = list(map(torch._C._storage_Use_Count, self._storages))
+        versions = list(map(write_count, self._aliases))
+        viewers = list(map(storage_users, self._storages))
         holders = list(map(sys.getrefcount, self._tensors))
         if viewers == self._viewers and holders == self._holders and not any(versions):
             return []

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from ... import Lease, Part, Store, UnsupportedError
 from ..._torch import borrow
+from .. import _compat
 from .._convert.recipe import Read, Recipe
 
 
@@ -17,6 +18,10 @@ def written(name: str) -> UnsupportedError:
         f"writing to {name} is not supported: it is streamed, and eviction would lose the change. "
         "Change an ordinary copy of the model, and pass that to tierstore.attach"
     )
+
+
+def _kept(name: str) -> str:
+    return f"a view of {name} was kept after its lease ended: keep a clone() of it instead"
 
 
 class Leased(torch.nn.Parameter):
@@ -40,6 +45,15 @@ class Leased(torch.nn.Parameter):
         return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
 
 
+class Revoked(Leased):
+    """What a kept parameter becomes, where its storage cannot be made to raise."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        kept = next(leaf for leaf in _compat.tree_leaves((args, kwargs)) if isinstance(leaf, Revoked))
+        raise RuntimeError(_kept(kept.weight_name))
+
+
 class Loan:
     """A weight's view of its dense address. It serves every lease, unless it is misused."""
 
@@ -47,28 +61,28 @@ class Loan:
         with torch.inference_mode(False):
             self.tensor = Leased(borrow(store, address, weight.shape, weight.dtype), weight.requires_grad)
             self.alias = self.tensor.detach()  # shares the count of writes, which a plain tensor gives faster
-        self.tensor.weight_name = weight.name
+        self._name = self.tensor.weight_name = weight.name
         self.address = address
         self._storage = self.tensor.untyped_storage()
-        self.storage_id: int = self._storage._cdata
-        self._viewers = torch._C._storage_Use_Count(self.storage_id)
+        self.storage_id = _compat.storage_id(self.tensor)
+        self._viewers = _compat.storage_users(self.storage_id)
 
     def is_viewed(self) -> bool:
-        return torch._C._storage_Use_Count(self.storage_id) > self._viewers
-
-    def prolong(self, lease: Lease) -> None:
-        """Keep the memory leased until the loan and its last view have gone."""
-        vars(self._storage)["lease"] = lease._share(lease._stream)
+        return _compat.storage_users(self.storage_id) > self._viewers
 
     def was_written(self) -> bool:
-        return self.alias._version != 0
+        return _compat.write_count(self.alias) != 0
 
-    def revoke(self) -> None:
-        """Make every PyTorch view that is still about raise, as its memory may soon hold other bytes."""
-        torch._C._set_storage_data_ptr_access_error_msg(
-            self.storage_id,
-            f"a view of {self.tensor.weight_name} was kept after its lease ended: keep a clone() of it instead",
-        )
+    def revoke(self, lease: Lease) -> None:
+        """Make what was kept raise, as its memory may soon hold other bytes. A view that cannot keeps the lease."""
+        # NumPy reads by address, so its views cannot be made to raise, nor told from PyTorch's.
+        if self.is_viewed() and (self._storage.device.type == "cpu" or not _compat.forbid_access):
+            vars(self._storage)["lease"] = lease._share(lease._stream)
+        if _compat.forbid_access:
+            _compat.forbid_access(self.storage_id, _kept(self._name))
+        else:
+            _compat.forbid_writes(self.alias)
+            self.tensor.__class__ = Revoked
 
 
 class Weight:
