@@ -31,6 +31,7 @@ CASES = {
         GROUPED | ROUTED | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1},
         "input_ids",
     ),
+    "ergo": ("CausalLM", GROUPED | ROUTED | {"num_experts": 4, "head_dim": 16}, "input_ids"),
     "gemma3_text": ("CausalLM", GROUPED, "input_ids"),
     "gpt_neox": ("CausalLM", TEXT, "input_ids"),
     "gpt_oss": ("CausalLM", GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2}, "input_ids"),
@@ -65,9 +66,11 @@ CASES = {
 SHAPES = {"pixel_values": (2, 3, 16, 16), "input_values": (2, 800), "input_features": (2, 8, 16)}
 
 
-@pytest.mark.filterwarnings("error:the initialiser")
+@pytest.mark.filterwarnings("error:the initialiser", "error:.* uses all of")
 @pytest.mark.parametrize("family", CASES)
 def test_matches_whole_and_in_pieces(family, tmp_path, device, cache):
+    if family == "ergo" and family not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers has no experts with a norm after each")
     head, sizes, names = CASES[family]
     auto = getattr(transformers, f"AutoModelFor{head}" if head else "AutoModel")
     build(transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes)), auto).save_pretrained(tmp_path / "m")

@@ -1,14 +1,22 @@
 """Mixtures fetch the experts that the router chose, and no others."""
 
+import copy
+
 import pytest
 import torch
 import transformers
-from nn_models import assert_same, build, config_of, logits, moved, nbytes, tokens, top
+from nn_models import assert_same, budget, build, config_of, logits, moved, nbytes, tokens, top
 from safetensors.torch import save_file
+from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import Concatenate, WeightConverter
+from transformers.integrations import use_experts_implementation
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import tierstore
+
+own_loop = MixtralExperts.forward.__wrapped__
 
 
 def record_choices(model):
@@ -92,3 +100,90 @@ def test_a_plain_model_can_be_built_from_a_streamed_config(saved, load, device):
     rebuilt = type(model)(model.config).to(device).eval()
     rebuilt.load_state_dict(model.state_dict())
     assert_same(rebuilt, plain, tokens(device), 1e-5)
+
+
+class Scaled(MixtralExperts):
+    """Has a parameter for each expert, and one that is used after their outputs are summed."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.scale = nn.Parameter(torch.rand(self.num_experts))
+        self.shift = nn.Parameter(torch.rand(config.hidden_size))
+
+    def forward(self, hidden, chosen, shares):
+        return own_loop(self, hidden, chosen, shares * self.scale[chosen]).tanh() + self.shift
+
+
+class Hoarding(MixtralExperts):
+    """Takes every matrix before it uses any."""
+
+    def forward(self, hidden, chosen, shares):
+        matrices = {e: (self.gate_up_proj[e, :], self.down_proj[e]) for e in chosen.unique().tolist()}
+        return sum(
+            self._apply_gate(hidden @ up.T) @ down.T * (shares * (chosen == e)).sum(1, keepdim=True)
+            for e, (up, down) in matrices.items()
+        )
+
+
+class Averaging(MixtralExperts):
+    """Reads experts that were not chosen."""
+
+    def forward(self, hidden, chosen, shares):
+        return own_loop(self, hidden, chosen, shares) + self.down_proj.mean((0, 2))
+
+
+def with_experts(cls, device, cache):
+    """Return a mixture with experts of a class, streamed with room for a few of them, and plain."""
+    config = config_of("mixtral", device, num_hidden_layers=1, num_local_experts=16, experts_implementation="eager")
+    plain = build(config)
+    cls = use_experts_implementation(type(cls.__name__, (cls,), {}))
+    experts = plain.model.layers[0].mlp.experts = cls(plain.config)
+    for parameter in (experts.gate_up_proj, experts.down_proj):
+        nn.init.normal_(parameter, std=0.05)
+    model = tierstore.attach(copy.deepcopy(plain), device=device, cache_dir=cache, **budget(device, nbytes(plain) // 2))
+    return model, plain.to(device).eval()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("cls", [Scaled, Hoarding])
+def test_the_models_own_code_runs_on_the_chosen_experts(cls, device, cache):
+    model, plain = with_experts(cls, device, cache)
+    assert sum(group.expert for group in model.tierstore.model.info.groups) == 16
+    assert_same(model, plain, tokens(device, 4, 20), 1e-5)
+    assert top(model.tierstore, "leased") == 0
+
+
+def test_code_that_reads_every_expert_is_right_and_warned_of(device, cache):
+    model, plain = with_experts(Averaging, device, cache)
+    with pytest.warns(UserWarning, match="mean uses all of .*down_proj"):
+        assert_same(model, plain, tokens(device), 1e-5)
+
+
+def test_a_forward_outside_the_interface_streams_whole_layers(device, cache):
+    config = config_of("mixtral", device, num_hidden_layers=1)
+    plain = build(config)
+    plain.model.layers[0].mlp.experts.__class__ = Averaging
+    with pytest.warns(UserWarning, match="streams whole layers"):
+        model = tierstore.attach(copy.deepcopy(plain), device=device, cache_dir=cache)
+    assert not any(group.expert for group in model.tierstore.model.info.groups)
+    assert_same(model, plain.to(device), tokens(device), 1e-5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_token_reads_from_the_device_once_a_layer(saved, load, device):
+    model, _ = load(saved("qwen3_moe", device))
+    experts = model.model.layers[0].mlp.experts
+    hidden, shares = torch.randn(1, model.config.hidden_size, device=device), torch.rand(1, 2, device=device)
+    chosen = torch.tensor([[9, 2]], device=device)
+    experts(hidden, chosen, shares)
+    called = []
+
+    class Record(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            called.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    with Record():
+        experts(hidden, chosen, shares)
+    assert [name for name in called if name in ("tolist", "item", "nonzero", "where", "__bool__")] == ["tolist"]
+    assert any("grouped_mm" in name for name in called)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from .. import ArgumentError, CheckpointError, Store
-from ._runtime import experts as _experts
-from ._runtime.guards import guard, surround_decoding
+from ._adapters import adapters
+from ._convert.origin import Origin
+from ._convert.recipe import Recipe
+from ._runtime.controls import Controls
+from ._runtime.experts import Mixture, Views
+from ._runtime.guards import guard
 from ._runtime.handle import Handle
 from ._runtime.lender import Lender
-from ._convert.origin import Origin
 from ._runtime.placeholder import Placeholder
 from ._runtime.plan import survey
-from ._convert.recipe import Recipe
 from ._runtime.streamer import Streamer
 from ._runtime.swap import Binding
 from ._runtime.weight import Weight
@@ -67,15 +70,22 @@ def bind(
     """
     if not recipes:
         raise ArgumentError(f"{type(root).__name__} has no parameters to stream")
-    _experts.warn_of_whole_layers(root)  # before any change, since a filter can make it raise
-    lender = Lender(store, origin)
-    routed = {
-        path: {name: id(module._parameters[name]) for name in names}
+    libraries = adapters()
+    found = {
+        path: experts
         for path, module in root.named_modules()
-        if route and (names := _experts.stacks(module))
-        if all(id(module._parameters[name]) in recipes for name in names)
+        for library in libraries
+        if route and (experts := library.find_experts(module))
     }
+    stacks = {
+        path: {name: id(root.get_submodule(path).get_parameter(name)) for name in experts.stacks}
+        for path, experts in found.items()
+    }
+    routed = {path: keys for path, keys in stacks.items() if all(key in recipes for key in keys.values())}
     by_row = {key for keys in routed.values() for key in keys.values()}
+    if route:  # before any change, since a filter can make it raise
+        _warn_of_whole_layers(root, routed)
+    lender = Lender(store, origin)
 
     bindings: dict[int, Binding] = {}
     for name, parameter in root.named_parameters():
@@ -84,9 +94,9 @@ def bind(
             placeholder = Placeholder.parameter(lender, weight, parameter.requires_grad)
             bindings[key] = Binding(weight, placeholder, [])
 
-    views: _experts.Views = {}
+    views: Views = {}
     mixtures = {
-        path: _experts.Mixture(path, lender, {n: bindings[k] for n, k in keys.items()}, views)
+        path: Mixture(path, found[path], lender, {n: bindings[k] for n, k in keys.items()}, views)
         for path, keys in routed.items()
     }
     dense = {key: binding.weight for key, binding in bindings.items() if key not in by_row}
@@ -107,9 +117,24 @@ def bind(
     streamer.install()
     for path, mixture in mixtures.items():
         mixture.install(root.get_submodule(path), streamer)
-    if owns_store:  # so no other model can be waiting for the room
-        surround_decoding(root, streamer.keep_resident)
+    controls = Controls(lender, streamer, bindings.values(), owns_store)
+    for library in libraries:
+        for module in root.modules():
+            library.install(module, controls)
     vars(root)["tierstore"] = Handle(lender, owns_store)
+
+
+def _warn_of_whole_layers(root: nn.Module, routed: Container[str]) -> None:
+    for path, module in root.named_modules():
+        named_so = path.rpartition(".")[2] == "experts" or type(module).__name__.endswith("Experts")
+        chosen = named_so and "shared" not in path  # every token uses a shared expert
+        if chosen and path not in routed and any(True for _ in module.parameters()):
+            warnings.warn(
+                f"{path or type(module).__name__} does not use transformers' ExpertsInterface in a way that tierstore "
+                "knows, so this mixture streams whole layers, whichever experts the router chooses",
+                stacklevel=4,
+            )
+            return
 
 
 def _replace_tensors(root: nn.Module, bindings: Mapping[int, Binding], lender: Lender) -> None:

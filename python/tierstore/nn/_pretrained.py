@@ -10,11 +10,11 @@ import torch
 
 from .. import Store
 from .._calls import encode_path, is_url
-from ._bind import bind, opened
-from ._runtime.experts import IMPLEMENTATION
+from ._adapters.transformers.experts import IMPLEMENTATION
 from ._adapters.transformers.loading import Loading, recipes_of
 from ._adapters.transformers.remote import stand_in
 from ._adapters.transformers.repository import find_class, find_weights, read_config
+from ._bind import bind, opened
 
 
 def from_pretrained(

@@ -1,68 +1,77 @@
-"""Mixtures of experts that fetch only the experts that the router chose."""
+"""Mixtures of experts that fetch only the experts that the router chose.
+
+The model's own code runs on `Stack`s, which look like the whole parameters. So the experts keep
+their numbers, and whatever else their module holds or does is left as it is.
+"""
 
 from __future__ import annotations
 
+import operator
 import warnings
+import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from itertools import accumulate
+from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.nn import functional
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ... import Group, UnsupportedError
+from ... import Group, Lease, UnsupportedError
 from ..._torch import borrow
-from .guards import Override
-from .lender import NO_ROOM, Lender
+from .guards import Method
+from .lender import NO_ROOM, Hold, Lender
 from .streamer import Streamer
 from .swap import Binding
 from .weight import starts
 
-IMPLEMENTATION = "tierstore"
-
-_INTERFACE = ("config", "has_gate", "has_bias", "is_transposed", "_apply_gate")
 _MOST_VIEWS = 1 << 14
 
-# An expert's matrix and bias, as `linear` takes them.
-Linear = tuple[torch.Tensor, torch.Tensor | None]
-# An expert's projections, up and down, by their layout and address.
-Views = dict[tuple[int, ...], tuple[Linear, Linear]]
+# Matrices, by their address, shape and dtype, and whether they are transposed.
+Views = dict[tuple[int, tuple[int, ...], torch.dtype, bool], torch.Tensor]
 
 
-def stacks(module: Any) -> list[str]:
-    """Name the parameters with a row for each expert, if the module uses `ExpertsInterface`."""
-    if not all(hasattr(module, attribute) for attribute in _INTERFACE):
-        return []
-    names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-    if module.has_bias:
-        names += [f"{name}_bias" for name in names]
-    return names if all(module._parameters.get(name) is not None for name in names) else []
+class Experts(Protocol):
+    """What an adapter knows of a module of experts."""
+
+    @property
+    def stacks(self) -> Collection[str]:
+        """The parameters that have a matrix for each expert."""
+
+    @property
+    def grouped_products(self) -> Collection[Callable[..., Any]]:
+        """The functions `(rows, stack, offs=)` that multiply each expert's rows by its matrix."""
+
+    def choices(self, args: Any, kwargs: Any) -> torch.Tensor:
+        """Find the numbers of the chosen experts among the arguments of `forward`."""
+
+    def run(self, module: Any, args: Any, kwargs: Any, *, at_once: bool) -> Any:
+        """Do what `forward` does. Unless `at_once`, finish with one expert before the next."""
 
 
-def warn_of_whole_layers(root: nn.Module) -> None:
-    for path, module in root.named_modules():
-        named_so = path.rpartition(".")[2] == "experts" or type(module).__name__.endswith("Experts")
-        chosen = named_so and "shared" not in path  # every token uses a shared expert
-        if chosen and not stacks(module) and any(True for _ in module.parameters()):
-            warnings.warn(
-                f"{path or type(module).__name__} does not use transformers' ExpertsInterface, so "
-                "this mixture streams whole layers, whichever experts the router chooses",
-                stacklevel=4,
-            )
-            return
-
-
-class Mixture(Override):
+class Mixture:
     """The experts of one layer."""
 
-    def __init__(self, path: str, lender: Lender, bindings: Mapping[str, Binding], views: Views) -> None:
-        self._lender, self._bindings, self._views = lender, bindings, views
+    def __init__(
+        self, path: str, experts: Experts, lender: Lender, bindings: Mapping[str, Binding], views: Views
+    ) -> None:
+        self._experts, self._lender, self._bindings, self._views = experts, lender, bindings, views
         self._weights = [binding.weight for binding in bindings.values()]
         count = self._weights[0].shape[0]
         self._names = [f"{path}.{expert}" for expert in range(count)]
         self._expert_bytes = sum(weight.nbytes for weight in self._weights) // count
         self._part_counts = [[len(w.parts(e)) for w in self._weights] for e in range(count)]
+        self._stacks = {
+            name: Stack.pair(self, index, binding.placeholder) for index, (name, binding) in enumerate(bindings.items())
+        }
+        self._offsets_checked = False
+        # Of the call in progress:
+        self._counts: dict[int, int] = {}  # each chosen expert's rows, in the experts' order
+        self._depth = 0  # how many leases are held outside it
+        self._wave: list[int] = []
+        self._hold: Hold | None = None
+        self._located: tuple[Lease, dict[int, list[int]]] | None = None
 
     def groups(self) -> list[Group]:
         return [
@@ -70,110 +79,180 @@ class Mixture(Override):
             for expert, name in enumerate(self._names)
         ]
 
-    def install(self, module: Any, streamer: Streamer) -> None:
-        from transformers.integrations.moe import ExpertsInterface
+    def install(self, module: nn.Module, streamer: Streamer) -> None:
+        self._streamer = streamer
+        vars(module)["forward"] = Method(self._forward, module)
 
-        ExpertsInterface.register(IMPLEMENTATION, _forward)
-        self._streamer, self._transposed = streamer, module.is_transposed
-        self._layout = hash((self._transposed, *((w.shape[1:], w.dtype) for w in self._weights)))
-        module._tierstore_mixture = self
-        module.config._experts_implementation_internal = IMPLEMENTATION
-
-    def forward(self, module: Any, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-        for name, binding in self._bindings.items():
-            if module._parameters[name] is not binding.placeholder:
-                raise UnsupportedError(f"replacing {binding.weight.name} is not supported: its experts are streamed")
-        tokens, top_k = chosen.shape
-        choices = chosen.reshape(-1)
-        on_host: list[int] = choices.tolist()  # the layer's one wait for the device
-        if tokens == 1:
-            experts, inputs = on_host, [hidden] * top_k
-        else:
-            counts = Counter(on_host)
-            experts = sorted(counts)
-            order = choices.argsort()
-            inputs = list(hidden[order // top_k].split_with_sizes([counts[expert] for expert in experts]))
-        if not experts:
-            return torch.zeros_like(hidden)
-
-        with self._lender.lock, torch.no_grad():
-            outputs = self._run(module, experts, inputs)
-        rows = torch.cat(outputs)
-        if tokens > 1:
-            rows = torch.empty_like(rows).index_copy_(0, order, rows)
-        return (rows.view(tokens, top_k, -1) * shares.unsqueeze(-1)).sum(1).to(hidden.dtype)
-
-    def _run(self, module: Any, experts: list[int], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """Run the experts in waves that fit, so that each is fetched once."""
-        lender = self._lender
-        depth = len(lender.holds)
-        # A third of the budget leaves room for the layer, and for the next wave to be fetched.
-        size = max(1, self._streamer.budget // 3 // self._expert_bytes)
-        outputs: list[torch.Tensor] = []
-        while (done := len(outputs)) < len(experts):
-            wave = experts[done : done + size]
-            try:
-                try:
-                    projections = self._hold(wave)
-                except NO_ROOM:
-                    if len(wave) == 1:
-                        raise
-                    size = len(wave) // 2
-                    continue
-                outputs += _project(module, projections, inputs[done : done + size])
-            finally:
-                lender.release(depth)
-        return outputs
-
-    def _hold(self, wave: list[int]) -> list[tuple[Linear, Linear]]:
-        experts = list(dict.fromkeys(wave))
-        if not all(0 <= expert < len(self._names) for expert in experts):
+    def _forward(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        chosen = self._experts.choices(args, kwargs).reshape(-1).tolist()  # the layer's one wait for the device
+        counts = dict(sorted(Counter(chosen).items()))
+        if not all(0 <= expert < len(self._names) for expert in counts):
             raise UnsupportedError(
-                f"the router chose among {experts}, but {self._weights[0].name} has only "
+                f"the router chose among {list(counts)}, but {self._weights[0].name} has only "
                 f"{len(self._names)} experts: expert parallelism is not supported"
             )
-        hold = self._lender.hold(tuple(self._names[expert] for expert in experts), experts=True)
-        counts = [count for expert in experts for count in self._part_counts[expert]]
-        addresses = list(starts(hold.lease.addresses(), counts))
-        step = len(self._weights)
-        found = {e: self._view(addresses[i * step : (i + 1) * step]) for i, e in enumerate(experts)}
-        return [found[expert] for expert in wave]
+        lender = self._lender
+        parameters: dict[str, Any] = module._parameters
+        with lender.lock, torch.no_grad():
+            for name, binding in self._bindings.items():
+                if parameters[name] is not binding.placeholder:
+                    raise UnsupportedError(
+                        f"replacing {binding.weight.name} is not supported: its experts are streamed"
+                    )
+            self._counts, self._depth = counts, len(lender.holds)
+            try:
+                parameters.update(self._stacks)
+                if counts:
+                    self._hold_wave(min(counts))
+                return self._experts.run(module, args, kwargs, at_once=0 < len(counts) == len(self._wave))
+            finally:
+                try:
+                    self._end_call(parameters)
+                except BaseException:  # Ctrl-C must leave no stack in the module
+                    self._end_call(parameters)
+                    raise
 
-    def _view(self, addresses: list[int]) -> tuple[Linear, Linear]:
-        key = (self._layout, *addresses)
-        if (views := self._views.get(key)) is not None:
-            return views
-        if len(self._views) >= _MOST_VIEWS:
-            self._views.clear()
+    def _end_call(self, parameters: dict[str, Any]) -> None:
+        for name, binding in self._bindings.items():
+            parameters[name] = binding.placeholder
+        self._counts = {}
+        self._release()
+
+    def _release(self) -> None:
+        self._wave, self._hold, self._located = [], None, None
+        self._lender.release(self._depth)
+
+    def _hold_wave(self, first: int) -> None:
+        """Lease an expert, and as many of the chosen ones after it as fit, in place of the last wave."""
+        self._release()
+        # A third of the budget leaves room for the layer, and for the next wave to be fetched.
+        size = max(1, self._streamer.budget // 3 // self._expert_bytes)
+        wave = [first, *(expert for expert in self._counts if expert > first)][:size]
+        while self._hold is None:
+            try:
+                self._hold = self._lender.hold(tuple(self._names[expert] for expert in wave), experts=True)
+            except NO_ROOM:
+                if len(wave) == 1:
+                    raise
+                wave = wave[: len(wave) // 2]
+        self._wave = wave
+
+    def _matrix(self, stack: Stack, expert: int) -> torch.Tensor:
+        """Return a view of a matrix in the wave, which must not be kept."""
+        assert self._hold is not None
+        lease = self._hold.lease  # a new one, if the lender has had to step aside
+        if self._located is None or self._located[0] is not lease:
+            addresses = starts(lease.addresses(), [count for e in self._wave for count in self._part_counts[e]])
+            self._located = lease, {e: [next(addresses) for _ in self._weights] for e in self._wave}
+        address, weight = self._located[1][expert][stack.position], self._weights[stack.position]
+        key = (address, weight.shape[1:], weight.dtype, stack.transposed)
+        if (view := self._views.get(key)) is None:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            with torch.inference_mode(False):
+                view = borrow(self._lender.store, address, weight.shape[1:], weight.dtype)
+                view = self._views[key] = view.t() if stack.transposed else view
+        return view
+
+    def select(self, stack: Stack, expert: int) -> torch.Tensor | None:
+        """Return a copy of an expert's matrix, which may outlive its wave, or None if it cannot be leased now."""
+        if expert not in self._wave:
+            # Leases end in order, so the wave stays while a later one is held.
+            if expert not in self._counts or self._lender.holds[-1] is not self._hold:
+                return None
+            self._hold_wave(expert)
+        return self._matrix(stack, expert).clone()
+
+    def multiply(self, func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+        """Answer a grouped product of the chosen experts' rows, or return None for any other call."""
+        given = {name for name, value in kwargs.items() if value is not None}
+        if func not in self._experts.grouped_products or len(args) != 2 or given != {"offs"}:
+            return None
+        rows, stack = args
+        sizes = list(self._counts.values())
+        if isinstance(rows, Stack) or not isinstance(stack, Stack) or not sizes or len(sizes) != len(self._wave):
+            return None
+        if rows.shape[:-1] != (sum(sizes),):
+            return None
+        if not self._offsets_checked:  # only once, since it waits for the device
+            if kwargs["offs"].tolist() != list(accumulate(self._counts.get(e, 0) for e in range(len(self._names)))):
+                return None
+            self._offsets_checked = True
+        matrices = [self._matrix(stack, expert) for expert in self._counts]
+        product: torch.Tensor = rows.new_empty(rows.shape[0], matrices[0].shape[1])
+        for own, matrix, out in zip(
+            rows.split_with_sizes(sizes), matrices, product.split_with_sizes(sizes), strict=True
+        ):
+            torch.mm(own, matrix, out=out)
+        return product
+
+
+class Stack(torch.Tensor):
+    """Stands for a parameter with a matrix for each expert, while its module runs.
+
+    Taking one expert's matrix, and a grouped product, read only leased experts. Anything else is
+    passed on to the placeholder, which reads them all.
+    """
+
+    mixture: weakref.ref[Mixture]
+    position: int  # among its mixture's weights
+    placeholder: torch.Tensor
+    transposed: bool
+    flipped: Stack | None
+
+    @classmethod
+    def pair(cls, mixture: Mixture, position: int, placeholder: torch.Tensor) -> Stack:
+        """Return a stack that has its transpose ready."""
         with torch.inference_mode(False):
-            up, down, *biases = (
-                borrow(self._lender.store, address, weight.shape[1:], weight.dtype)
-                for weight, address in zip(self._weights, addresses, strict=True)
+            straight, flipped = (torch.empty(0).as_subclass(cls) for _ in range(2))
+        for stack in (straight, flipped):
+            stack.mixture, stack.position, stack.placeholder = weakref.ref(mixture), position, placeholder
+            stack.transposed = stack is flipped
+        straight.flipped, flipped.flipped = flipped, None
+        return straight
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        stack = next((argument for argument in args if isinstance(argument, Stack)), None)
+        if stack is not None and (answer := stack._answer(func, args, kwargs)) is not None:
+            return answer
+        whole_args, whole_kwargs = tree_map_only(Stack, Stack._whole, (args, kwargs))
+        result = func(*whole_args, **whole_kwargs)
+        if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(result)):
+            stack = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Stack))
+            warnings.warn(
+                f"{getattr(func, '__name__', func)} uses all of {stack.placeholder!r}, so every call reads all "
+                "of these experts, outside the budget: load the model with experts_implementation='eager' "
+                "to stream whole layers instead",
+                stacklevel=2,
             )
-            if self._transposed:
-                up, down = up.t(), down.t()
-        up_bias, down_bias = biases or (None, None)
-        views = self._views[key] = ((up, up_bias), (down, down_bias))
-        return views
+        return result
+
+    def _whole(self) -> torch.Tensor:
+        return self.placeholder.mT if self.transposed else self.placeholder
+
+    def _answer(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return the result of a call that needs only leased experts, or else None."""
+        if (mixture := self.mixture()) is None:
+            return None
+        if args[0] is not self:
+            return mixture.multiply(func, args, kwargs)
+        match getattr(func, "__name__", None), *args[1:]:
+            case ("__get__",) if func.__self__ in (torch.Tensor.dtype, torch.Tensor.device):
+                return func(self.placeholder)
+            case ("transpose", int(one), int(other)) if {one, other} in ({-2, -1}, {1, 2}):
+                return self.flipped
+            case ("data_ptr",):
+                return 0  # it has no address, but is asked whether its matrices are aligned
+            case ("__getitem__", index):
+                first, *rest = index if isinstance(index, tuple) and index else (index,)
+                if _is_number(first) and (matrix := mixture.select(self, operator.index(first))) is not None:
+                    return matrix[tuple(rest)] if all(isinstance(each, slice) for each in rest) else None
+        return None
 
 
-def _project(
-    module: Any, projections: Sequence[tuple[Linear, Linear]], inputs: Sequence[torch.Tensor]
-) -> list[torch.Tensor]:
-    """Run each expert on its rows, with one activation for them all."""
-    dtype = projections[0][0][0].dtype
-    if inputs[0].dtype != dtype:
-        inputs = [rows.to(dtype) for rows in inputs]
-    pairs = zip(inputs, projections, strict=True)
-    inner = torch.cat([functional.linear(rows, *up) for rows, (up, _) in pairs])
-    inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-    pairs = zip(inner.split_with_sizes([rows.shape[0] for rows in inputs]), projections, strict=True)
-    return [functional.linear(rows, *down) for rows, (_, down) in pairs]
-
-
-def _forward(module: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-    """The entry in `ExpertsInterface`."""
-    if mixture := vars(module).get("_tierstore_mixture"):
-        return mixture.forward(module, hidden_states, top_k_index, top_k_weights)
-    # An ordinary model was built from a streamed one's config.
-    return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights)
+def _is_number(index: object) -> bool:
+    if isinstance(index, torch.Tensor):
+        return index.ndim == 0 and index.dtype in (torch.int32, torch.int64)
+    return type(index) is int

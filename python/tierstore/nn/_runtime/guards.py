@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -27,11 +26,13 @@ class Override:
         )
 
 
-class _Method(Override):
+class Method(Override):
+    """Calls a function with the module as its first argument."""
+
     def __init__(self, function: Callable[..., Any], module: nn.Module) -> None:
         self._function, self._module = function, weakref.ref(module)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(self._module(), *args, **kwargs)
 
 
@@ -45,23 +46,9 @@ def guard(root: nn.Module) -> None:
             "_apply": _apply,
             "_save_to_state_dict": _save_to_state_dict,
         }
-        if hasattr(module, "get_compiled_call"):
-            methods["get_compiled_call"] = _get_compiled_call
         if isinstance(module, nn.RNNBase):
             methods["flatten_parameters"] = lambda _: None  # cuDNN would move the weights
-        vars(module).update({name: _Method(method, module) for name, method in methods.items()})
-
-
-def surround_decoding(model: nn.Module, context: Callable[[], AbstractContextManager[None]]) -> None:
-    """Enter a context around the loop in which `generate` decodes."""
-
-    @contextmanager
-    def around(model: Any) -> Iterator[None]:
-        with type(model)._optimize_model_for_decode(model), context():
-            yield
-
-    if hasattr(model, "_optimize_model_for_decode"):
-        vars(model)["_optimize_model_for_decode"] = _Method(around, model)
+        vars(module).update({name: Method(method, module) for name, method in methods.items()})
 
 
 def _train(module: nn.Module, mode: bool = True) -> nn.Module:
@@ -94,8 +81,3 @@ def _save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, k
                 copy = parameter.cpu()
             saved[prefix + name] = copy
             vars(parameter)["saved_as"] = (prefix + name, weakref.ref(copy))
-
-
-def _get_compiled_call(module: nn.Module, compile_config: object) -> nn.Module:
-    """Keep `generate` from compiling, since a graph would replay without leases."""
-    return module

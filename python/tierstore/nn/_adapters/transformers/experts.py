@@ -1,0 +1,61 @@
+"""Modules that use transformers' `ExpertsInterface`, and which of its own code runs them."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+# As `experts_implementation`, this asks for what is the default.
+IMPLEMENTATION = "tierstore"
+
+_LOOP = (None, "eager")
+_GROUPED = ("auto", "grouped_mm", "batched_mm")  # these differ only in speed
+
+
+def find_experts(module: Any) -> Experts | None:
+    """Describe a module whose `forward` is the interface's own, set to an implementation that we know."""
+    moe = sys.modules.get("transformers.integrations.moe")
+    forward = getattr(module.forward, "__func__", None)
+    if moe is None or getattr(forward, "__globals__", None) is not vars(moe) or not hasattr(forward, "__wrapped__"):
+        return None
+    if getattr(getattr(module, "config", None), "_experts_implementation", "unknown") not in (*_LOOP, *_GROUPED):
+        return None
+    own = dict(module.named_parameters(recurse=False))
+    stacks = [name for name in ("gate_up_proj", "up_proj", "down_proj") if name in own and own[name].ndim == 3]
+    if len({own[name].shape[0] for name in stacks}) != 1 or len(inspect.signature(module.forward).parameters) != 3:
+        return None
+    return Experts(module, stacks, moe.ALL_EXPERTS_FUNCTIONS.get("grouped_mm"))
+
+
+class Experts:
+    """Runs transformers' grouped implementation, which never waits for the device, or else the model's own loop."""
+
+    def __init__(self, module: Any, stacks: list[str], grouped: Any) -> None:
+        self.stacks = stacks
+        spellings = [
+            (torch.nn.functional, "grouped_mm"),
+            (torch, "_grouped_mm"),
+            (torch.ops.transformers, "grouped_mm_fallback"),
+        ]
+        self.grouped_products = [getattr(owner, name) for owner, name in spellings if hasattr(owner, name)]
+        self._loop = type(module).forward.__wrapped__
+        self._signature = inspect.signature(module.forward)
+        # Only the model's own loop is sure to use a tensor that the interface has no name for.
+        known = {*stacks, *(f"{name}_bias" for name in stacks)}
+        tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+        self._grouped = grouped if all(name in known for name, _ in tensors) else None
+
+    def choices(self, args: Any, kwargs: Any) -> torch.Tensor:
+        chosen: torch.Tensor = self._positional(args, kwargs)[1]
+        return chosen
+
+    def run(self, module: Any, args: Any, kwargs: Any, *, at_once: bool) -> Any:
+        if at_once and self._grouped and module.config._experts_implementation in _GROUPED:
+            return self._grouped(module, *self._positional(args, kwargs))
+        return self._loop(module, *args, **kwargs)
+
+    def _positional(self, args: Any, kwargs: Any) -> Any:
+        return self._signature.bind(*args, **kwargs).args if kwargs else args
