@@ -19,7 +19,9 @@ import (
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/config"
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/aws/smithy-go/logging"
+	"github.com/aws/smithy-go/middleware"
 
 	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/text"
@@ -28,6 +30,8 @@ import (
 const (
 	pathStyleSetting = "TIERSTORE_S3_PATH_STYLE"
 	anonymousSetting = "TIERSTORE_S3_ANONYMOUS"
+	// payerSetting is named after the CLI's --request-payer, and means what it does to GDAL. The SDK has none.
+	payerSetting = "AWS_REQUEST_PAYER"
 )
 
 var (
@@ -44,6 +48,7 @@ type bucket struct {
 	key       string // a prefix or an object's key, as the URL has it
 	endpoint  string // empty for AWS's own
 	anonymous bool
+	payer     types.RequestPayer // empty unless the user agrees to pay
 	client    *sdk.Client
 
 	region     atomic.Pointer[string] // corrected by the server
@@ -67,13 +72,14 @@ func open(ctx context.Context, address string) (origin.Origin, error) {
 		return nil, fmt.Errorf("%w: the AWS settings cannot be used: %w; check the AWS_ variables and ~/.aws/config", origin.ErrURL, err)
 	}
 
-	b := &bucket{name: name, key: key, anonymous: anonymous}
+	b := &bucket{name: name, key: key, anonymous: anonymous, payer: payer()}
 	b.region.Store(&cfg.Region)
 	b.client = sdk.NewFromConfig(cfg, func(o *sdk.Options) {
 		// The store retries, so that it can count and resume.
 		o.Retryer, o.RetryMaxAttempts = aws.NopRetryer{}, 0
 		// An object's checksum says nothing about a range of it.
 		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
+		o.APIOptions = append(o.APIOptions, unsignAcceptEncoding)
 		b.endpoint = strings.TrimRight(aws.ToString(o.BaseEndpoint), "/")
 		o.UsePathStyle = pathStyle || isLocalOrIP(b.endpoint)
 	})
@@ -89,6 +95,14 @@ func setting(name string) (bool, error) {
 		return false, fmt.Errorf("%w: %s must be true or false", origin.ErrURL, name)
 	}
 	return on, nil
+}
+
+// payer also takes true, which is what some other readers of the setting want.
+func payer() types.RequestPayer {
+	if value := strings.ToLower(os.Getenv(payerSetting)); value == "requester" || value == "true" {
+		return types.RequestPayerRequester
+	}
+	return ""
 }
 
 func loadConfig(ctx context.Context, anonymous bool) (aws.Config, error) {
@@ -113,6 +127,16 @@ func tune(t *http.Transport) {
 		t.Protocols, t.DisableCompression = model.Protocols, model.DisableCompression
 		t.MaxIdleConnsPerHost, t.IdleConnTimeout = model.MaxIdleConnsPerHost, model.IdleConnTimeout
 	}
+}
+
+// unsignAcceptEncoding has the SDK set that header after it signs. Google Cloud
+// Storage and some proxies rewrite it, which breaks a signature that covers it.
+func unsignAcceptEncoding(stack *middleware.Stack) error {
+	setHeader, err := stack.Finalize.Remove("DisableAcceptEncodingGzip")
+	if err != nil {
+		return nil //nolint:nilerr // an SDK without this step has nothing to move
+	}
+	return stack.Finalize.Add(setHeader, middleware.After)
 }
 
 func isEndpoint(address string) bool {

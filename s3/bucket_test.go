@@ -273,3 +273,29 @@ func TestPathStyleAndIdentity(t *testing.T) {
 		}
 	}
 }
+
+func TestRequesterPaysAndAcceptEncodingIsNotSigned(t *testing.T) {
+	mock(t, func(w http.ResponseWriter, r *http.Request) {
+		if strings.Contains(r.Header.Get("Authorization"), "accept-encoding") || r.Header.Get("Accept-Encoding") != "identity" {
+			t.Errorf("%s %s has the headers %v", r.Method, r.URL, r.Header)
+		}
+		switch {
+		case r.Header.Get("X-Amz-Request-Payer") != "requester":
+			w.WriteHeader(http.StatusForbidden)
+		case r.URL.Query().Has("list-type"):
+			listing(w, "", "m/model.safetensors")
+		default:
+			w.Header().Set("ETag", `"e"`)
+			http.ServeContent(w, r, "", time.Time{}, strings.NewReader("0123456789"))
+		}
+	})
+	_, _, err := list(t, "s3://models/m/")
+	wantError(t, err, origin.ErrDenied, "AWS_REQUEST_PAYER=requester")
+
+	t.Setenv(payerSetting, "requester")
+	objects, _, err := list(t, "s3://models/m/")
+	must(t, err)
+	if got, err := read(t, "s3://models/m/", objects[0], 2, 3); got != "234" {
+		t.Errorf("read %q: %v", got, err)
+	}
+}

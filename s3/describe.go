@@ -59,7 +59,7 @@ func (b *bucket) describe(ctx context.Context, folder string, listed origin.Obje
 }
 
 func (b *bucket) head(ctx context.Context, folder, name string) (origin.Object, error) {
-	in := &sdk.HeadObjectInput{Bucket: &b.name, Key: aws.String(folder + name), ChecksumMode: types.ChecksumModeEnabled}
+	in := &sdk.HeadObjectInput{Bucket: &b.name, Key: aws.String(folder + name), ChecksumMode: types.ChecksumModeEnabled, RequestPayer: b.payer}
 	out, err := call(ctx, b, b.client.HeadObject, in)
 	if err != nil {
 		return origin.Object{}, b.explain(ctx, err, "s3:GetObject", folder+name)

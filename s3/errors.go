@@ -63,13 +63,21 @@ func (b *bucket) explain(ctx context.Context, err error, permission, key string)
 	case (status == http.StatusForbidden || status == http.StatusUnauthorized) && b.anonymous:
 		return fmt.Errorf("%w: the bucket is not public (%s); unset %s and give credentials", errForbidden, answer, anonymousSetting)
 	case status == http.StatusForbidden, status == http.StatusUnauthorized:
-		return fmt.Errorf("%w: these credentials lack a permission (%s); grant them %s, and kms:Decrypt if KMS encrypts the objects", errForbidden, answer, permission)
+		return fmt.Errorf("%w: these credentials lack a permission (%s); grant them %s, and kms:Decrypt if KMS encrypts the objects%s", errForbidden, answer, permission, b.payerHint())
 	case status < http.StatusMultipleChoices:
 		return origin.Transient{Err: fmt.Errorf("%s, but the answer was cut short or is not S3's; check AWS_ENDPOINT_URL", answer)}
 	case status == http.StatusTooManyRequests, status == http.StatusRequestTimeout, status >= 500 && status != http.StatusNotImplemented:
 		return origin.Transient{Err: errors.New(answer), After: origin.RetryAfter(failure.Response.Header)}
 	}
 	return fmt.Errorf("%s; check AWS_ENDPOINT_URL, AWS_REGION and %s", answer, pathStyleSetting)
+}
+
+// payerHint is a guess, since a requester-pays bucket refuses as any other does.
+func (b *bucket) payerHint() string {
+	if b.payer != "" {
+		return ""
+	}
+	return "; if the bucket is requester-pays, accept the charges with " + payerSetting + "=requester"
 }
 
 func errorCode(err error) string {

@@ -40,7 +40,7 @@ func (b *bucket) Get(ctx context.Context, o origin.Object, off, n int64) (io.Rea
 }
 
 func (b *bucket) get(ctx context.Context, key string, p pin, span string) (*sdk.GetObjectOutput, error) {
-	in := &sdk.GetObjectInput{Bucket: &b.name, Key: &key, Range: &span}
+	in := &sdk.GetObjectInput{Bucket: &b.name, Key: &key, Range: &span, RequestPayer: b.payer}
 	if p.versionID != "" && !b.byETagOnly.Load() {
 		in.VersionId = &p.versionID
 	} else {

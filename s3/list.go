@@ -78,7 +78,7 @@ func (b *bucket) listObject(ctx context.Context, refusal error) ([]origin.Object
 
 // list returns the objects under prefix, pinned by their ETags.
 func (b *bucket) list(ctx context.Context, prefix string, deep bool, pages int) (objects []origin.Object, err error) {
-	in := &sdk.ListObjectsV2Input{Bucket: &b.name, Prefix: &prefix}
+	in := &sdk.ListObjectsV2Input{Bucket: &b.name, Prefix: &prefix, RequestPayer: b.payer}
 	if !deep {
 		in.Delimiter = aws.String("/")
 	}
