@@ -95,6 +95,10 @@ func (f *folder) choose() (*layout, error) {
 		return nil, f.noModel()
 	}
 	best := f.narrow(all)
+	if len(best) > 1 && best[0].rank() == rankGGUF {
+		return nil, inFile(f.dir.String(), refuse("give the path of the one you want",
+			"the folder holds several models, such as quantisations of one, and their headers do not single one out: %s", list(namesOf(best))))
+	}
 	if len(best) > 1 {
 		return nil, inFile(f.dir.String(), refuse("give the path of the one you want, or add an index if they are shards of one",
 			"the folder holds several models: %s", list(namesOf(best))))
@@ -125,6 +129,9 @@ func (f *folder) narrow(all []*candidate) []*candidate {
 		lowest = min(lowest, c.rank())
 	}
 	cs = prefer(cs, func(c *candidate) bool { return c.rank() == lowest })
+	if lowest == rankGGUF {
+		cs = f.narrowGGUF(cs)
+	}
 	if slices.ContainsFunc(cs, func(c *candidate) bool { return c.stem != cs[0].stem }) {
 		cs = prefer(cs, func(c *candidate) bool { return c.kind == indexFile })
 		return prefer(cs, func(c *candidate) bool { return c.genuine(f.dir) })

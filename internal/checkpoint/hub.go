@@ -1,8 +1,12 @@
 package checkpoint
 
 import (
+	"errors"
+	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"github.com/tierstore/tierstore/internal/text"
@@ -11,6 +15,25 @@ import (
 // The Hugging Face cache keeps a repository in models--ORG--NAME. There,
 // refs/main names a folder in snapshots, whose files are links into blobs.
 const hubRepoPrefix = "models--"
+
+var hubIDPattern = regexp.MustCompile(`^\w[\w.-]*/\w[\w.-]*(@[^?#\s]+)?$`)
+
+// IsHubID reports whether path reads like org/name[@revision].
+func IsHubID(path string) bool {
+	return hubIDPattern.MatchString(path) && !isWeightName(path) && !isIndexName(path)
+}
+
+// hintAtHub adds to the error for an absent path that may be a hub's id, even
+// one that has since been joined to the working directory.
+func hintAtHub(path string, err error) error {
+	if dir, _ := os.Getwd(); dir != "" {
+		path = strings.TrimPrefix(path, dir+"/")
+	}
+	if errors.Is(err, fs.ErrNotExist) && IsHubID(path) {
+		return fmt.Errorf("%w; for the model on the Hugging Face hub, write hf://%s", err, path)
+	}
+	return err
+}
 
 func isHubRepo(dir string) bool {
 	has := func(name string) bool { return isDir(filepath.Join(dir, name)) }

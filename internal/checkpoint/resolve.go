@@ -64,7 +64,7 @@ func cleanDir(dir string) (string, error) {
 func locate(path string) (*layout, error) {
 	info, err := os.Stat(path)
 	if err != nil {
-		return nil, err
+		return nil, hintAtHub(path, err)
 	}
 	dir, name := path, ""
 	if !info.IsDir() {
