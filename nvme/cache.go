@@ -5,9 +5,13 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"regexp"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -37,6 +41,8 @@ type CacheOptions struct {
 	Limit int64
 	// Mode says how entries are read.
 	Mode Mode
+	// Logger hears of long waits for other processes. The default is none.
+	Logger *slog.Logger
 }
 
 // Cache is a folder of immutable, checksummed files, each found by a kind and
@@ -44,22 +50,31 @@ type CacheOptions struct {
 //
 // Whoever has an entry or a draft open holds a shared flock on it, and eviction
 // needs an exclusive one. Names come and go only under the lock of the ledger.
-// The kernel drops the locks of a process that dies, so none is ever stale.
+// The kernel drops the locks of a process that dies, so none is ever stale. One
+// that is stopped keeps them, so a wait lasts only while the holder makes progress.
 type Cache struct {
 	opts     CacheOptions
 	homeless error // why there is no Dir
 	counters *stats.Counters
+	writer   string // marks its drafts
+
+	patience   time.Duration
+	mentioned  sync.Map      // when each wait was last logged
+	metStall   atomic.Bool   // the holder of some key has made no progress
+	stuckEntry atomic.Uint64 // the inode of the last entry that could not be held
 
 	// turn admits one goroutine at a time to the ledger, and guards the rest.
-	turn    chan struct{}
-	victims []cacheFile // what is left of the last scan, least recently used first
-	scans   int
+	turn         chan struct{}
+	victims      []cacheFile // what is left of the last scan, least recently used first
+	scans        int
+	ledgerHolder vigil // outlasts a wait, so that a stopped holder is waited for once
 }
 
 // NewCache returns the cache in a folder, which is made when it is first
 // written to. Reads are counted in c. A Cache needs no closing.
 func NewCache(opts CacheOptions, c *stats.Counters) *Cache {
-	cache := &Cache{opts: opts, counters: c, turn: make(chan struct{}, 1)}
+	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	cache := &Cache{opts: opts, counters: c, writer: randomHex(draftField), patience: defaultPatience, turn: make(chan struct{}, 1)}
 	cache.opts.Dir, cache.homeless = cacheDir(opts.Dir)
 	return cache
 }
@@ -117,3 +132,14 @@ func writeError(err error) error {
 
 // absent reports whether err says that nothing is at a path.
 func absent(err error) bool { return errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR) }
+
+// despiteDeletion runs do again if the folder, which may be deleted at any time, vanished under it.
+func despiteDeletion(do func() error) (err error) {
+	const tries = 8
+	for range tries {
+		if err = do(); !errors.Is(err, unix.ENOENT) {
+			break
+		}
+	}
+	return err
+}

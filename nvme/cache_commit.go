@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"time"
 
@@ -37,7 +38,7 @@ func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
 		return nil, writeError(err)
 	}
 	var e *Entry
-	err = d.cache.withLedger(ctx, func(l *ledger) error {
+	place := func(l *ledger) error {
 		if err := errors.Join(context.Cause(ctx), refuseNewer(d.target())); err != nil {
 			return err
 		}
@@ -47,6 +48,12 @@ func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
 			e.noteUse(unix.Timespec{Sec: d.header.Stamp})
 		}
 		return err
+	}
+	err = despiteDeletion(func() error {
+		if err := d.restore(ctx); err != nil {
+			return err
+		}
+		return d.cache.withLedger(ctx, place)
 	})
 	// Should the new name not reach the disk, the entry is only made again.
 	if dir, err := os.Open(d.cache.Dir()); err == nil {
@@ -54,6 +61,27 @@ func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
 		dir.Close()
 	}
 	return e, err
+}
+
+// restore copies a sealed draft to a new file, if its own was deleted with the folder.
+func (d *Draft) restore(ctx context.Context) error {
+	if _, err := os.Lstat(d.file.Name()); !absent(err) {
+		return nil
+	}
+	next := &Draft{cache: d.cache, header: d.header}
+	if err := d.cache.withLedger(ctx, next.start); err != nil {
+		return err
+	}
+	const step = 64 << 20 // between looks at ctx
+	for off, size := int64(0), d.header.fileSize(); off < size; off += step {
+		_, err := io.Copy(next.file, io.NewSectionReader(d.file, off, min(step, size-off)))
+		if err = errors.Join(writeError(err), context.Cause(ctx)); err != nil {
+			return errors.Join(err, next.discard())
+		}
+	}
+	d.closeFile()
+	d.file, d.reserved = next.file, next.reserved
+	return writeError(onPath("sync", d.file.Name(), d.file.Sync))
 }
 
 // seal writes the checksums and the header, and waits for the disk.

@@ -2,7 +2,6 @@ package nvme
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -44,7 +43,7 @@ func (c *Cache) Create(ctx context.Context, kind, key string, bound int64) (*Dra
 	}
 	h.Size = min(bound, maxPayload)
 	d := &Draft{cache: c, header: h, bound: bound}
-	if err := c.withLedger(ctx, d.start); err != nil {
+	if err := despiteDeletion(func() error { return c.withLedger(ctx, d.start) }); err != nil {
 		return nil, err
 	}
 	// Taking the blocks now makes a full disk fail before the work rather than after it.
@@ -67,11 +66,9 @@ func (d *Draft) start(l *ledger) error {
 	if err := l.reserve(cost); err != nil {
 		return err
 	}
-	var id [16]byte
-	rand.Read(id[:])
-	file, err := create(l.path(draftsName, fmt.Sprintf("%x.draft", id)), os.O_EXCL)
+	file, err := create(l.path(draftsName, l.draftName(d.header.kind, d.header.key)), os.O_EXCL)
 	if err == nil {
-		if err = errors.Join(flock(file, unix.LOCK_SH), d.setLength(file)); err == nil {
+		if err = errors.Join(flock(file, unix.LOCK_SH|unix.LOCK_NB), d.setLength(file)); err == nil {
 			d.file = file
 			d.reserved, _ = statFile(file.Name())
 			return nil
@@ -159,7 +156,16 @@ func (d *Draft) Close() error {
 
 func (d *Draft) discard() error {
 	defer d.closeFile()
-	return d.cache.withLedger(context.Background(), func(l *ledger) error { return l.unlink(d.reserved) })
+	ctx, cancel := context.WithTimeoutCause(context.Background(), briefPatience, errNeedless)
+	defer cancel()
+	err := d.cache.withLedger(ctx, func(l *ledger) error { return l.unlink(d.reserved) })
+	if errors.Is(err, errNeedless) || errors.Is(err, errLedgerStuck) {
+		err = writeError(remove(d.file.Name())) // which leaves the count too high, as a crash does
+	}
+	if absent(err) {
+		return nil
+	}
+	return err
 }
 
 func (d *Draft) closeFile() {

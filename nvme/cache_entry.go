@@ -72,8 +72,8 @@ func (c *Cache) openHeld(ctx context.Context, path string) (*File, error) {
 		} else if err != nil {
 			return nil, fmt.Errorf("%w; make it readable, or %s", err, chooseFolder)
 		}
-		if err := hold(ctx, file); err != nil {
-			return nil, err
+		if err := c.hold(ctx, file); err != nil {
+			return nil, errors.Join(err, file.Close())
 		}
 		if now, err := identify(file.sys, file.fd); err != nil || now.links > 0 {
 			return file, nil

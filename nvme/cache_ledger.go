@@ -37,7 +37,7 @@ func (c *Cache) withLedger(ctx context.Context, do func(*ledger) error) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	file, err := c.lockByte(ctx, 0)
+	file, err := c.lockLedger(ctx)
 	if err != nil {
 		return err
 	}

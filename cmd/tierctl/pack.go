@@ -56,15 +56,29 @@ func packCheckpoint(ctx context.Context, con *console, path string, opts remote.
 		defer f.Close()
 		files[i] = f
 	}
+	opts.Cache.Logger = opts.Logger
 	cache := nvme.NewCache(opts.Cache, opts.Counters)
-	set := pack.Open(ctx, cache, ckpt.Tensors, files)
-	defer set.Close()
-
-	r := packReport{Model: ckpt.Name, Dir: cache.Dir(), NewBytes: set.Report().MissingBytes}
-	bar := con.progress("packing", r.NewBytes)
-	defer bar.end()
-	r.Report, err = set.Pack(ctx, pack.PackOptions{Progress: bar.add})
-	return r, err
+	r := packReport{Model: ckpt.Name, Dir: cache.Dir()}
+	// A set keeps its segments when the folder is deleted, so only a new one shows what the folder has.
+	const rounds = 3
+	for round := 0; ; round++ {
+		set := pack.Open(ctx, cache, ckpt.Tensors, files)
+		defer set.Close()
+		switch {
+		case round > 0 && set.Complete():
+			return r, nil
+		case round == rounds:
+			con.warn(cache.Dir() + " keeps being emptied, so it lacks some of what was packed; run pack again")
+			return r, nil
+		}
+		missing := set.Report().MissingBytes
+		r.NewBytes = max(r.NewBytes, missing)
+		bar := con.progress("packing", missing)
+		r.Report, err = set.Pack(ctx, pack.PackOptions{Progress: bar.add})
+		if bar.end(); err != nil {
+			return r, err
+		}
+	}
 }
 
 func (r packReport) render(p *page) {

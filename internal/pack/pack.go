@@ -35,12 +35,8 @@ func (o PackOptions) withDefaults() PackOptions {
 	return o
 }
 
-const (
-	// glance is how long a segment that another is packing is waited for, while there may be others to do.
-	glance = 10 * time.Millisecond
-	// patience is how long such segments are waited for in the end. Their packer may be paused for good.
-	patience = 30 * time.Second
-)
+// glance is how long a segment that another is packing is waited for, while there may be others to do.
+const glance = 10 * time.Millisecond
 
 // Pack packs the segments that are missing. It stops at the first failure, and keeps those that it finished.
 func (s *Set) Pack(ctx context.Context, opts PackOptions) (Report, error) {
@@ -59,7 +55,7 @@ func (s *Set) pack(ctx context.Context, opts PackOptions) error {
 
 	var taken []*segment
 	for _, seg := range missing {
-		switch unlock, err := s.lock(ctx, seg, time.Now().Add(glance)); {
+		switch unlock, err := s.tryLock(ctx, seg); {
 		case errors.Is(err, errTaken):
 			taken = append(taken, seg)
 		case err != nil:
@@ -72,10 +68,9 @@ func (s *Set) pack(ctx context.Context, opts PackOptions) error {
 		}
 	}
 
-	deadline := time.Now().Add(patience)
 	for _, seg := range taken {
-		unlock, err := s.lock(ctx, seg, deadline)
-		if err != nil && !errors.Is(err, errTaken) {
+		unlock, err := s.cache.Claim(ctx, kind, seg.key) // their packer may be paused for good
+		if err != nil {
 			return err
 		}
 		err = s.complete(ctx, seg, opts) // two writers of a key waste work, but do no harm
@@ -88,10 +83,10 @@ func (s *Set) pack(ctx context.Context, opts PackOptions) error {
 
 var errTaken = errors.New("another is packing the segment")
 
-// lock claims the making of seg, if it is missing. unlock can be called also after an error.
-func (s *Set) lock(ctx context.Context, seg *segment, deadline time.Time) (unlock func(), err error) {
+// tryLock claims the making of seg, if it is missing. unlock can be called also after an error.
+func (s *Set) tryLock(ctx context.Context, seg *segment) (unlock func(), err error) {
 	if seg.held.Load() == nil {
-		waiting, cancel := context.WithDeadlineCause(ctx, deadline, errTaken)
+		waiting, cancel := context.WithTimeoutCause(ctx, glance, errTaken)
 		defer cancel()
 		if unlock, err = s.cache.Lock(waiting, kind, seg.key); err == nil {
 			return unlock, nil

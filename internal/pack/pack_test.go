@@ -211,3 +211,13 @@ func TestFormatVersion1(t *testing.T) {
 		t.Errorf("wrong bytes, or not from the segment; error %v", err)
 	}
 }
+
+func TestPackOutlivesTheCacheFolder(t *testing.T) {
+	m, dir := mixed(), t.TempDir()
+	s := m.open(t, cacheIn(dir, 0))
+	_, err := s.Pack(t.Context(), PackOptions{Workers: 1, Pause: func(context.Context) error { return os.RemoveAll(dir) }})
+	if err != nil || !s.Complete() {
+		t.Fatalf("complete: %t, after %v", s.Complete(), err)
+	}
+	m.check(t, s)
+}
