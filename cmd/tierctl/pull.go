@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/size"
@@ -23,6 +24,9 @@ origin down. After an interruption, run pull again and it resumes.`,
 		Example: "  tierctl pull hf://openai-community/gpt2",
 		Args:    cobra.ArbitraryArgs,
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 1 && checkpoint.IsHubID(args[0]) {
+				return usagef("pull takes one URL; for the model on the Hugging Face hub, write hf://%s", args[0])
+			}
 			if len(args) != 1 || !origin.IsURL(args[0]) {
 				return usagef("pull takes one URL, such as hf://org/name or s3://bucket/prefix")
 			}

@@ -28,6 +28,11 @@ func TestCommandsTakeAURL(t *testing.T) {
 	}
 
 	tierctl(exitUsage, "pull", path)
+	for command, exit := range map[string]int{"pull": exitUsage, "inspect": exitFailure} {
+		if _, message := tierctl(exit, command, "org/model"); !strings.Contains(message, origintest.Model) {
+			t.Errorf("%s of a bare id said %q", command, message)
+		}
+	}
 	if _, message := tierctl(exitFailure, "pull", origintest.Model, "--cache-size=1MiB"); !strings.Contains(message, "raise the cache-size") {
 		t.Errorf("a pull beyond the limit said %q", message)
 	}

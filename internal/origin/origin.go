@@ -6,6 +6,7 @@ import (
 	"io"
 	"strings"
 	"sync"
+	"time"
 )
 
 // Object is one version of one file of a model.
@@ -64,5 +65,6 @@ type Keeper interface {
 	// Kept returns the path at which that client would keep o.
 	Kept(o Object) string
 	// ListKept is List for what that client last downloaded, and needs no network.
-	ListKept() (objects []Object, file string)
+	// seen is when the client learnt of that version.
+	ListKept() (objects []Object, file string, seen time.Time)
 }

@@ -1,5 +1,5 @@
 // Package hub reads models from the Hugging Face hub. Importing it registers
-// hf://org/name[@revision][/file].
+// hf://[models/]org/name[@revision][/file].
 //
 // It takes the settings of the hub's Python client, and reads that client's
 // cache without ever writing there. The token goes to the endpoint alone, and

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/tierstore/tierstore/internal/origin"
 )
@@ -19,8 +20,9 @@ type repo struct {
 	settings
 	id, revision, file string
 
-	pages  sync.Map // by address, the pages listed so far
-	signed sync.Map // by origin.Object, the *url.URL to which the hub last sent us for it
+	token  atomic.Pointer[string] // read again when the hub rejects it
+	pages  sync.Map               // by address, the pages listed so far
+	signed sync.Map               // by origin.Object, the *url.URL that last served it
 }
 
 var (
@@ -30,9 +32,17 @@ var (
 	sha256Pattern = regexp.MustCompile(`^[0-9a-f]{64}$`)
 )
 
+// Canonical drops the repository's type from hf://models/org/name. It leaves other URLs as they are.
+func Canonical(address string) string {
+	if rest, typed := strings.CutPrefix(address, "hf://models/"); typed && urlPattern.MatchString("hf://"+rest) {
+		return "hf://" + rest
+	}
+	return address
+}
+
 func open(_ context.Context, address string) (origin.Origin, error) {
 	malformed := fmt.Errorf("%w: write it as hf://org/name[@revision][/file], such as hf://openai-community/gpt2", origin.ErrURL)
-	parts := urlPattern.FindStringSubmatch(address)
+	parts := urlPattern.FindStringSubmatch(Canonical(address))
 	if parts == nil {
 		return nil, malformed
 	}
@@ -44,7 +54,11 @@ func open(_ context.Context, address string) (origin.Origin, error) {
 	if err != nil || !isName(r.revision) || r.file != "" && !isName(r.file) {
 		return nil, malformed
 	}
-	r.settings, err = readSettings()
+	if r.settings, err = readSettings(); err != nil {
+		return nil, err
+	}
+	token, err := r.readToken()
+	r.token.Store(&token)
 	return r, err
 }
 

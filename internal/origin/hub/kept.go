@@ -5,6 +5,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/tierstore/tierstore/internal/origin"
 )
@@ -25,13 +26,16 @@ func (r *repo) Kept(o origin.Object) string {
 	return filepath.Join(r.folder(), "snapshots", o.Version, o.Name)
 }
 
-func (r *repo) ListKept() (objects []origin.Object, file string) {
-	commit := r.revision
-	if ref, err := os.ReadFile(filepath.Join(r.folder(), "refs", r.revision)); err == nil {
+func (r *repo) ListKept() (objects []origin.Object, file string, seen time.Time) {
+	commit, refPath := r.revision, filepath.Join(r.folder(), "refs", r.revision)
+	if info, err := os.Stat(refPath); err == nil {
+		seen = info.ModTime()
+	}
+	if ref, err := os.ReadFile(refPath); err == nil {
 		commit = strings.TrimSpace(string(ref))
 	}
 	if !commitPattern.MatchString(commit) {
-		return nil, ""
+		return nil, "", seen
 	}
 	snapshot := os.DirFS(filepath.Join(r.folder(), "snapshots", commit))
 	_ = fs.WalkDir(snapshot, ".", func(name string, _ fs.DirEntry, _ error) error { // what cannot be read is not kept
@@ -41,5 +45,5 @@ func (r *repo) ListKept() (objects []origin.Object, file string) {
 		}
 		return nil
 	})
-	return objects, r.file
+	return objects, r.file, seen
 }

@@ -91,7 +91,7 @@ func (r *repo) pin(ctx context.Context) (string, error) {
 }
 
 func (r *repo) getJSON(ctx context.Context, address *url.URL, into any) (http.Header, error) {
-	resp, err := r.follow(ctx, address, "")
+	resp, err := r.follow(ctx, address, func(*url.URL) string { return "" })
 	if err != nil {
 		return nil, err
 	}

@@ -23,12 +23,15 @@ func (r *repo) refusal(resp *http.Response) error {
 	status, code, message := resp.StatusCode, resp.Header.Get("X-Error-Code"), resp.Header.Get("X-Error-Message")
 	answer := fmt.Sprintf("%s answered %d %s", resp.Request.URL.Host, status, http.StatusText(status))
 	login := "set HF_TOKEN or run `hf auth login`"
-	if r.token != "" {
+	hadToken := resp.Request.Header.Get("Authorization") != ""
+	if hadToken {
 		login = "use a token that may read it"
 	}
 	switch {
 	case isBusy(status):
 		return origin.Transient{Err: errors.New(answer), After: cmp.Or(origin.RetryAfter(resp.Header), quotaReset(resp.Header))}
+	case status == http.StatusPaymentRequired:
+		return fmt.Errorf("%w: %s: a quota is used up or a bill is unpaid; check the plan and billing of your account, and of the model's owner", origin.ErrDenied, answer)
 	case !r.isEndpoint(resp.Request.URL):
 		return origin.Transient{Err: fmt.Errorf("%s for the address that the hub gave", answer)}
 	case code == "GatedRepo":
@@ -37,7 +40,7 @@ func (r *repo) refusal(resp *http.Response) error {
 		return fmt.Errorf("revision %q %w; give a branch, tag or commit of the model", r.revision, origin.ErrAbsent)
 	case message == "Access to this resource is disabled.":
 		return fmt.Errorf("%w: the hub has disabled the model; see %s", origin.ErrDenied, r.Identity())
-	case status == http.StatusUnauthorized && code != "RepoNotFound" && r.token != "":
+	case status == http.StatusUnauthorized && code != "RepoNotFound" && hadToken:
 		return fmt.Errorf("%w: the hub rejects the token; put a valid one in HF_TOKEN, or run `hf auth login`", origin.ErrDenied)
 	case status == http.StatusUnauthorized, status == http.StatusNotFound: // the hub does not tell absent from private
 		return fmt.Errorf("model %w at %s; check its name and revision, and if it is private, %s", origin.ErrAbsent, r.endpoint.Host, login)

@@ -14,10 +14,10 @@ import (
 
 // settings are those of huggingface_hub, under its names and in its order of precedence.
 type settings struct {
-	endpoint *url.URL
-	token    string
-	cacheDir string
-	offline  bool
+	endpoint  *url.URL
+	tokenFile string
+	cacheDir  string
+	offline   bool
 }
 
 func readSettings() (settings, error) {
@@ -27,22 +27,28 @@ func readSettings() (settings, error) {
 	}
 	endpoint.Path = cmp.Or(endpoint.Path, "/")
 	home := cmp.Or(os.Getenv("HF_HOME"), filepath.Join(cmp.Or(os.Getenv("XDG_CACHE_HOME"), "~/.cache"), "huggingface"))
-	s := settings{
-		endpoint: endpoint,
-		cacheDir: expand(cmp.Or(os.Getenv("HF_HUB_CACHE"), os.Getenv("HUGGINGFACE_HUB_CACHE"), filepath.Join(home, "hub"))),
-		offline:  isTrue(cmp.Or(os.Getenv("HF_HUB_OFFLINE"), os.Getenv("TRANSFORMERS_OFFLINE"))),
-	}
+	return settings{
+		endpoint:  endpoint,
+		cacheDir:  expand(cmp.Or(os.Getenv("HF_HUB_CACHE"), os.Getenv("HUGGINGFACE_HUB_CACHE"), filepath.Join(home, "hub"))),
+		offline:   isTrue(cmp.Or(os.Getenv("HF_HUB_OFFLINE"), os.Getenv("TRANSFORMERS_OFFLINE"))),
+		tokenFile: expand(cmp.Or(os.Getenv("HF_TOKEN_PATH"), filepath.Join(home, "token"))),
+	}, nil
+}
+
+// readToken returns "" if there is none.
+func (s settings) readToken() (string, error) {
 	if isTrue(os.Getenv("HF_HUB_DISABLE_IMPLICIT_TOKEN")) {
-		return s, nil
+		return "", nil
 	}
-	if s.token = strings.TrimSpace(cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))); s.token == "" {
-		saved, _ := os.ReadFile(expand(cmp.Or(os.Getenv("HF_TOKEN_PATH"), filepath.Join(home, "token")))) // public models need none
-		s.token = strings.TrimSpace(string(saved))
+	token := strings.TrimSpace(cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN")))
+	if token == "" {
+		saved, _ := os.ReadFile(s.tokenFile) // public models need none
+		token = strings.TrimSpace(string(saved))
 	}
-	if strings.ContainsFunc(s.token, func(r rune) bool { return r <= ' ' || r > '~' }) {
-		return s, fmt.Errorf("%w: the token holds spaces or characters that no token has; correct HF_TOKEN, or run `hf auth login`", origin.ErrDenied)
+	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return "", fmt.Errorf("%w: the token holds spaces or characters that no token has; correct HF_TOKEN, or run `hf auth login`", origin.ErrDenied)
 	}
-	return s, nil
+	return token, nil
 }
 
 func isTrue(value string) bool {

@@ -34,6 +34,8 @@ type Hub struct {
 	URL, FilesURL string
 	// Token, if set before any request, makes the model gated.
 	Token string
+	// Direct, if set before any request, has the hub serve weights itself, as a mirror may.
+	Direct bool
 	// Served counts the bytes of files that were asked for, and Resolves the requests to the hub for one.
 	Served, Resolves atomic.Int64
 
@@ -150,7 +152,10 @@ func (h *Hub) resolve(w http.ResponseWriter, r *http.Request) {
 		refuse(w, http.StatusUnauthorized, "GatedRepo")
 	case !found:
 		refuse(w, http.StatusNotFound, "EntryNotFound")
-	case isLarge(name):
+	case isLarge(name) && !h.Direct:
+		if r.Header.Get("Range") != "" {
+			h.t.Error("the hub was asked for a range, and may sign an address for that alone")
+		}
 		http.Redirect(w, r, fmt.Sprintf("%s/%s/%s?%s", h.FilesURL, commit, url.PathEscape(name), h.signature()), http.StatusFound)
 	default:
 		h.serve(w, r, commit, name)

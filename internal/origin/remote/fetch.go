@@ -3,10 +3,10 @@ package remote
 import (
 	"context"
 	"io"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/nvme"
 )
 
@@ -16,8 +16,6 @@ const (
 	partSize = 1 << 20
 	// maxAhead is how many pieces are fetched beyond a sequential reader.
 	maxAhead = 24
-	// commitPatience bounds the wait for the cache folder's lock, which a stopped process may hold.
-	commitPatience = time.Minute
 )
 
 // flight brings one piece into the cache folder, for all who wait for it. It
@@ -83,7 +81,7 @@ func (f *File) launch(piece int, urgent bool) *flight {
 // download puts a piece in the cache folder, unless another process does so first.
 func (f *File) download(piece int, fl *flight, split bool) error {
 	cache, key := f.model.cache, f.pieceKey(piece)
-	unlock, err := cache.Lock(f.ctx, pieceKind, key)
+	unlock, err := cache.Claim(f.ctx, pieceKind, key)
 	if err != nil {
 		return err
 	}
@@ -116,9 +114,7 @@ func (f *File) download(piece int, fl *flight, split bool) error {
 		close(fl.early.whole)
 	}
 	// A reader that has had the bytes may close at once, and expects them cached.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(f.ctx), commitPatience)
-	defer cancel()
-	entry, err := draft.Commit(ctx, length)
+	entry, err := draft.Commit(context.WithoutCancel(f.ctx), length)
 	if err != nil {
 		return err
 	}
@@ -128,6 +124,9 @@ func (f *File) download(piece int, fl *flight, split bool) error {
 
 // request copies a range from the origin, when its turn comes.
 func (f *File) request(ctx context.Context, turn *turn, w io.Writer, off, n int64) error {
+	if f.model.cachedOnly {
+		return origin.ErrUnreachable
+	}
 	err := f.model.gate.pass(ctx, turn, func() error { return f.model.retrier.Copy(ctx, w, f.object, off, n) })
 	switch {
 	case err == nil || isUncacheable(err):

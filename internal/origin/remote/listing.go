@@ -6,6 +6,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
+	"time"
 
 	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/text"
@@ -22,28 +24,61 @@ const (
 type listing struct {
 	Objects []origin.Object `json:"objects"`
 	File    string          `json:"file,omitempty"`
+	Seen    time.Time       `json:"seen,omitzero"` // when it first said so
 }
 
 // list asks the origin. Only if that is down, not if it refuses, does an earlier answer stand in.
 func (m *Model) list(ctx context.Context, url string) (_ listing, warnings []string, err error) {
 	key := url + " at " + m.origin.Identity()
-	saved, _ := m.recall(ctx, listingKind, key)
-	var earlier, fresh listing
-	if keeper, ok := m.origin.(origin.Keeper); json.Unmarshal(saved, &earlier) != nil && ok {
-		earlier.Objects, earlier.File = keeper.ListKept()
+	var saved, kept listing
+	if data, ok := m.recall(ctx, listingKind, key); ok && json.Unmarshal(data, &saved) != nil {
+		saved = listing{}
 	}
-	known := len(earlier.Objects) > 0
+	if keeper, ok := m.origin.(origin.Keeper); ok {
+		kept.Objects, kept.File, kept.Seen = keeper.ListKept()
+	}
+	known, fresh := len(saved.Objects)+len(kept.Objects) > 0, listing{Seen: time.Now()}
 	fresh.Objects, fresh.File, err = m.retrier.List(ctx, known)
 	switch {
 	case known && errors.Is(err, origin.ErrUnreachable):
-		return earlier, []string{text.Safe(fmt.Sprintf("using %s as it was last seen, since %v", url, err))}, nil
+		return m.standIn(ctx, url, saved, kept), []string{text.Safe(fmt.Sprintf("using %s as it was last seen, since %v", url, err))}, nil
 	case err != nil:
 		return fresh, nil, err
+	case fresh.File == saved.File && slices.Equal(fresh.Objects, saved.Objects) && !kept.Seen.After(saved.Seen):
+		fresh = saved
 	}
-	if data, _ := json.Marshal(fresh); !bytes.Equal(data, saved) { // strings and integers cannot fail
-		m.remember(ctx, listingKind, key, data)
+	data, _ := json.Marshal(fresh) // strings, integers and the present time cannot fail
+	m.saveListing = func(ctx context.Context) {
+		if had, _ := m.recall(ctx, listingKind, key); !bytes.Equal(had, data) {
+			m.remember(ctx, listingKind, key, data)
+		}
 	}
+	m.saveListing(ctx)
 	return fresh, nil, nil
+}
+
+// standIn chooses between our own last listing and what the origin's client
+// keeps: the one whose model is all on this machine, or the later if both are.
+func (m *Model) standIn(ctx context.Context, url string, saved, kept listing) listing {
+	switch {
+	case len(saved.Objects) == 0:
+		return kept
+	case len(kept.Objects) == 0, kept.Objects[0].Version == saved.Objects[0].Version, !m.isAtHand(ctx, url, kept):
+		return saved
+	case kept.Seen.After(saved.Seen), !m.isAtHand(ctx, url, saved):
+		return kept
+	}
+	return saved
+}
+
+// isAtHand reports whether all of a listing's model can be read without the origin.
+func (m *Model) isAtHand(ctx context.Context, url string, list listing) bool {
+	trial := &Model{opts: m.opts, origin: m.origin, cache: m.cache, ctx: ctx, cachedOnly: true}
+	whole := trial.readHeaders(ctx, url, list) == nil && trial.isWhole(ctx)
+	for _, f := range trial.Files {
+		_ = f.Close() // only read from
+	}
+	return whole
 }
 
 // recall returns the payload of a small entry.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/origin"
-	_ "github.com/tierstore/tierstore/internal/origin/hub" // it needs no SDK, so every program has it
+	"github.com/tierstore/tierstore/internal/origin/hub"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
 )
@@ -38,6 +38,9 @@ type Model struct {
 	cache   *nvme.Cache
 	gate    gate
 
+	cachedOnly  bool                  // nothing is fetched
+	saveListing func(context.Context) // puts the origin's answer in the cache folder
+
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 
@@ -50,7 +53,8 @@ type Model struct {
 func Open(ctx context.Context, url string, opts Options) (*Model, error) {
 	opts.Counters = cmp.Or(opts.Counters, stats.New(nil))
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
-	m := &Model{opts: opts, cache: nvme.NewCache(opts.Cache, opts.Counters)}
+	opts.Cache.Logger = opts.Logger
+	m := &Model{opts: opts, cache: nvme.NewCache(opts.Cache, opts.Counters), saveListing: func(context.Context) {}}
 	var err error
 	if m.origin, err = origin.Open(ctx, url); err == nil {
 		m.retrier, err = origin.NewRetrier(m.origin, opts.Counters)
@@ -58,7 +62,7 @@ func Open(ctx context.Context, url string, opts Options) (*Model, error) {
 	if err != nil {
 		return nil, failure{err: err} // without the URL, which may be a signed one
 	}
-	url = strings.TrimRight(url, "/")
+	url = strings.TrimRight(hub.Canonical(url), "/")
 	list, warnings, err := m.list(ctx, url)
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), error(failure{url, err}))

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -23,7 +24,27 @@ func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
 	if err := m.checkRoom(ctx); err != nil {
 		return err
 	}
-	caller := ctx
+	const rounds = 3
+	for range rounds {
+		if err := m.pullMissing(ctx, progress); err != nil {
+			return err
+		}
+		if m.isWhole(ctx) { // unless the folder was deleted meanwhile
+			m.saveListing(ctx)
+			return nil
+		}
+		progress = func(int64) {} // it has heard of every byte
+	}
+	m.opts.Logger.Warn("the cache folder keeps losing what was pulled, and that is fetched again when it is read", "folder", m.cache.Dir())
+	return nil
+}
+
+// isWhole reports whether every piece is on this machine.
+func (m *Model) isWhole(ctx context.Context) bool {
+	return !slices.ContainsFunc(m.Files, func(f *File) bool { return len(f.survey(ctx, func(int64) {})) > 0 })
+}
+
+func (m *Model) pullMissing(caller context.Context, progress func(bytes int64)) error {
 	all, ctx := errgroup.WithContext(caller)
 	checks, fetches := make(chan struct{}, parallelChecks), make(chan struct{}, maxRequests+maxRequests/4)
 	for _, f := range m.Files {
