@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tierstore
-from tierstore import _loader
+from tierstore import _batches
 
 
 @pytest.fixture
@@ -28,8 +28,8 @@ def test_leases(change, path, layers, device):
 
 
 def test_load_file(change, path, layers, device, monkeypatch):
-    split = _loader._split
-    monkeypatch.setattr(_loader, "_split", lambda *arguments: change.apply() or split(*arguments))
+    split = _batches._split
+    monkeypatch.setattr(_batches, "_split", lambda *arguments: change.apply() or split(*arguments))
     with change.outcome():
         torch.testing.assert_close(tierstore.load_file(path, device), layers, rtol=0, atol=0, check_device=False)
 

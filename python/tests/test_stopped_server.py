@@ -6,7 +6,7 @@ SCRIPT = """
 import os, signal, subprocess, sys, threading
 import tierstore
 
-socket, path, call = sys.argv[1:]
+socket, path = sys.argv[1:]
 serve = "import sys, tierstore; s = tierstore.Store('cpu', socket=sys.argv[1]); print(flush=True); sys.stdin.read()"
 with subprocess.Popen([sys.executable, "-c", serve, socket], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
     try:
@@ -17,7 +17,7 @@ with subprocess.Popen([sys.executable, "-c", serve, socket], stdin=subprocess.PI
         os.waitpid(server.pid, os.WUNTRACED)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
-        eval(call)
+        CALL
     except KeyboardInterrupt:
         print("interrupted")
     finally:
@@ -38,4 +38,4 @@ with subprocess.Popen([sys.executable, "-c", serve, socket], stdin=subprocess.PI
 )
 def test_ctrl_c_ends_a_call(run_python, layers_file, tmp_path_factory, call):
     socket = tmp_path_factory.mktemp("s") / "s"
-    assert run_python(SCRIPT, socket, layers_file, call).stdout == "interrupted\n"
+    assert run_python(SCRIPT.replace("CALL", call), socket, layers_file).stdout == "interrupted\n"

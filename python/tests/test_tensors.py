@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import tierstore
-from tierstore import Group, Store, TensorInfo, _loader, _torch
+from tierstore import Group, Store, TensorInfo, _batches, _torch
 
 
 def raw(tensor):
@@ -99,7 +99,7 @@ def test_a_store_loads_file_after_file(file, device, tmp_path, monkeypatch):
         return sum(link.resolve() == file.resolve() for link in Path("/proc/self/fd").iterdir())
 
     clean_ups = []
-    monkeypatch.setattr(_loader, "Thread", lambda target, **_: SimpleNamespace(start=lambda: clean_ups.append(target)))
+    monkeypatch.setattr(_batches, "Thread", lambda target, **_: SimpleNamespace(start=lambda: clean_ups.append(target)))
     with Store(device) as store:
         loaded = [store.load_file(file)]
         with pytest.raises(FileNotFoundError):

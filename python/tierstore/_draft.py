@@ -14,13 +14,13 @@ if TYPE_CHECKING:
     import torch
 
     from ._info import TensorInfo
-    from ._store import Store
+    from ._link import Link
 
 
 class Draft:
     """Weights on their way to the cache folder, from `Store.draft`. Closing it before `commit` discards them."""
 
-    def __init__(self, store: Store, key: str, infos: Iterable[TensorInfo], stream: int) -> None:
+    def __init__(self, store: Link, key: str, infos: Iterable[TensorInfo], stream: int) -> None:
         self._handle = Handle()
         self._store, self._stream = store, stream
         self._consumer = store._consumer(stream)  # which must outlive this thread if the draft does

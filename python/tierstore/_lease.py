@@ -15,8 +15,8 @@ from ._info import TensorInfo, parse_tensor
 if TYPE_CHECKING:
     import torch
 
+    from ._link import Stream
     from ._model import Model
-    from ._store import Stream
 
 
 class Selection:

@@ -16,7 +16,8 @@ from ._lease import Lease, Selection
 if TYPE_CHECKING:
     import torch
 
-    from ._store import Store, Stream
+    from ._link import Stream
+    from ._store import Store
 
 
 class Model:

@@ -6,39 +6,30 @@ import atexit
 import ctypes
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
+from uuid import uuid4
 
-from . import _dlpack
 from ._abi import Weight, library
-from ._calls import Handle, Path, T, aside, call, check, encode, encode_json, encode_path, integer, query
+from ._calls import Handle, Path, aside, call, check, encode, encode_json, encode_path, query
 from ._draft import Draft
 from ._errors import ArgumentError, ClosedError, LeasedError, NotFoundError
 from ._info import Group, Info, TensorInfo, define
+from ._link import Link
 from ._model import Model
 
 if TYPE_CHECKING:
-    from typing import TypeAlias
-
     import torch
 
-    Stream: TypeAlias = int | torch.cuda.Stream | None
+    from ._link import Stream
 
 Size = int | str
 
 
-class _Consumers(threading.local):
-    """Each thread's consumers, by stream. They end with the thread."""
-
-    def __init__(self) -> None:
-        self.by_stream: dict[int, Handle] = {}
-
-
-class Store:
+class Store(Link):
     """Holds models under one pair of budgets. It is safe for use from many threads.
 
     The device is "auto", "cuda", "cuda:N", "cpu" (or "none") or "sim". Sizes are bytes, or text such as "8GiB" or
@@ -72,19 +63,11 @@ class Store:
             "socket": _socket(socket),
             "reads": reads,
         }
-        self._handle = Handle()
-        check(library().tierstore_open(encode_json(options), self._handle))
-        self._describe(connected=False)
+        handle = Handle()
+        check(library().tierstore_open(encode_json(options), handle))
+        super().__init__(handle, connected=False)
         if trace is not None:
             atexit.register(_end_trace, weakref.ref(self))
-
-    def _describe(self, connected: bool) -> None:
-        self._connected = connected
-        self.device: str = query(library().tierstore_store_info, self._handle)["device"]
-        self.closed = False
-        self._gpu = int(self.device.removeprefix("cuda:")) if self.device.startswith("cuda:") else None
-        self._dlpack_device = (_dlpack.CPU, 0) if self._gpu is None else (_dlpack.CUDA, self._gpu)
-        self._consumers = _Consumers()
 
     def load(
         self,
@@ -108,9 +91,12 @@ class Store:
 
         The staging memory stays pinned and the decoder loaded, so each later file starts sooner.
         """
-        from ._loader import load_file_through
+        from . import _batches
 
-        return load_file_through(self, filename)
+        # The model outlasts this call, and must not take a name that the caller may want next.
+        model = self._open(filename, alone=True, name=f"load_file-{uuid4().hex}")
+        with _batches.cleaning_up(model._handle.drop):
+            return dict(_batches.copies(model, _batches.BATCH_BYTES, ahead=None))
 
     def find(self, key: str, *, name: str | None = None, groups: Iterable[Group] | None = None) -> Model | None:
         """Load what was published under the key, or return None if it must be made again."""
@@ -175,18 +161,8 @@ class Store:
     def __repr__(self) -> str:
         return f"<Store on {self.device}{', closed' if self.closed else ''}>"
 
-    def _top_budget(self) -> int:
-        """Return the budget of the memory that leases point into."""
-        budget = ctypes.c_int64()
-        if self._connected:
-            call(library().tierstore_budget, self._handle, out=budget)
-        else:
-            check(library().tierstore_budget(self._handle, None, budget))
-        return budget.value
-
-    def _ask(self, work: Callable[[], T]) -> T:
-        """Make a call that is quick, unless it goes to a server that has stopped."""
-        return aside(work) if self._connected else work()
+    def _open(self, path: Path, alone: bool, name: str | None = None) -> Model:
+        return self._model(library().tierstore_load, encode_path(path), {"alone": alone, "name": name}, None)
 
     def _model(
         self, load: Callable[..., int], source: bytes, options: Mapping[str, object], groups: Iterable[Group] | None
@@ -200,26 +176,6 @@ class Store:
         defined = [define(group, info) for group in groups or ()]
         call(load, self._handle, source, encode_json({**options, "groups": defined}), out=handle)
         return Model(self, handle)
-
-    def _stream(self, stream: Stream) -> int:
-        if self._gpu is None:
-            return 0
-        if stream is not None:
-            return integer("stream", stream if isinstance(stream, int) else stream.cuda_stream)
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.cuda.is_initialized():
-            return 0
-        current: int = torch._C._cuda_getCurrentRawStream(self._gpu)
-        return current
-
-    def _consumer(self, stream: int) -> Handle:
-        consumers = self._consumers.by_stream
-        consumer = consumers.get(stream)
-        if consumer is None:
-            consumer = Handle()
-            check(library().tierstore_consumer_open(self._handle, stream, consumer))
-            consumers[stream] = consumer
-        return consumer
 
 
 def _device_name(device: str | int | torch.device) -> str:
@@ -245,10 +201,9 @@ def connect(socket: Path | None = None) -> Store:
     Processes that load the same model share one copy, which outlasts them. Its memory is mapped read-only.
     """
     path = _absolute(socket or os.environ.get("TIERSTORE_SOCKET") or None)
-    store = Store.__new__(Store)
-    store._handle = Handle()
-    aside(lambda: check(library().tierstore_connect(path and encode_path(path), store._handle)))
-    store._describe(connected=True)
+    store, handle = Store.__new__(Store), Handle()
+    aside(lambda: check(library().tierstore_connect(path and encode_path(path), handle)))
+    Link.__init__(store, handle, connected=True)
     return store
 
 

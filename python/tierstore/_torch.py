@@ -15,7 +15,7 @@ from ._errors import ArgumentError, UnsupportedError
 if TYPE_CHECKING:
     from ._calls import Handle
     from ._info import TensorInfo
-    from ._store import Store
+    from ._link import Link
 
 _NAMES = {
     "BOOL": "bool",
@@ -67,12 +67,12 @@ def layout(info: TensorInfo) -> tuple[torch.dtype, tuple[int, ...]]:
     return _TORCH_DTYPES.get(info.dtype, torch.uint8), _dlpack.layout(info)[1]
 
 
-def torch_device(store: Store) -> torch.device:
+def torch_device(store: Link) -> torch.device:
     """Return where the store's leases lie."""
     return torch.device("cpu" if store._gpu is None else store.device)
 
 
-def borrow(store: Store, address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def borrow(store: Link, address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Return a view of leased memory that holds nothing and touches no byte. The caller answers for its lifetime."""
     return wrap(None, address, store._dlpack_device, shape, dtype)
 
@@ -102,7 +102,7 @@ def plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def buffer(store: Store, name: str, tensor: torch.Tensor) -> Buffer:
+def buffer(store: Link, name: str, tensor: torch.Tensor) -> Buffer:
     _require_dense(name, tensor)
     if tensor.device.type == "cpu":
         return Buffer(tensor.data_ptr(), 0, tensor.nbytes)
