@@ -172,15 +172,15 @@ def test_an_initialiser_that_overwrites_loaded_weights_is_reported(tmp_path):
 
 
 @pytest.mark.parametrize("fault", ["is missing", r"is \(3,\) there"])
-def test_a_parameter_left_unbound_is_refused(fault, tmp_path):
+def test_a_checkpoint_of_another_model_is_refused(fault, tmp_path):
     def change(tensors):
-        del tensors["model.norm.weight"]
-        if fault != "is missing":
-            tensors["model.norm.weight"] = torch.ones(3)
+        if fault == "is missing":
+            tensors.clear()
+        tensors["other" if fault == "is missing" else "model.norm.weight"] = torch.ones(3)
 
     build(config_of("llama", "cpu")).save_pretrained(tmp_path)
     edit(tmp_path, change)
-    with tierstore.Store("cpu") as store, pytest.raises(tierstore.CheckpointError, match=f"model.norm.weight {fault}"):
+    with tierstore.Store("cpu") as store, pytest.raises(tierstore.CheckpointError, match=f"weight {fault}"):
         tierstore.from_pretrained(tmp_path, store=store)
 
 

@@ -71,17 +71,6 @@ def test_a_quantized_checkpoint_that_is_attached(saved):
         tierstore.attach(model, saved("llama", "cpu"), device="cpu")
 
 
-def test_weights_that_a_model_writes_over_its_own_while_loading(tmp_path):
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    config = transformers.Wav2Vec2Config(**sizes, conv_dim=[4] * 7, adapter_attn_dim=4, do_stable_layer_norm=True)
-    source = build(config, transformers.AutoModelForCTC)
-    source.save_pretrained(tmp_path)
-    french = {name: weight.detach() + 1 for name, weight in source._get_adapters().items()}
-    save_file(french, tmp_path / "adapter.fra.safetensors")
-    with pytest.raises(RuntimeError, match="changing a weight in place while it loads"):
-        tierstore.from_pretrained(tmp_path, device="cpu", target_lang="fra")
-
-
 def test_a_tensor_in_two_shards_that_transformers_would_take_from_the_other(tmp_path):
     source = build(config_of("llama", "cpu"))
     source.save_pretrained(tmp_path, max_shard_size=nbytes(source) // 2)

@@ -11,10 +11,11 @@ import torch
 from .. import Store
 from .._calls import encode_path, is_url
 from ._adapters.transformers.experts import IMPLEMENTATION
-from ._adapters.transformers.loading import Loading, recipes_of
+from ._adapters.transformers.loading import Loading
 from ._adapters.transformers.remote import stand_in
 from ._adapters.transformers.repository import find_class, find_weights, read_config
 from ._bind import bind, opened
+from ._convert.state import settle
 
 
 def from_pretrained(
@@ -59,7 +60,7 @@ def from_pretrained(
         try:
             result = loading.through(cls).from_pretrained(folder, dtype=dtype, **options)
             model = result[0] if isinstance(result, tuple) else result
-            recipes, origin = recipes_of(model), loading.origin
+            recipes, origin = settle(model), loading.origin
         finally:
             loading.close()
         if version:

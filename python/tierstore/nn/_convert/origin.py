@@ -7,7 +7,7 @@ import hashlib
 import os
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -52,6 +52,14 @@ class Checkpoint:
     def close(self) -> None:
         """Conversions stay, for the next load."""
 
+    @contextlib.contextmanager
+    def files(self) -> Iterator[Model]:
+        """Yield the checkpoint's own tensors, which must be those that were first loaded."""
+        with self._store.load(self._path) as files:
+            if files.info.version != self._version:
+                raise ChangedError(f"{self._path} has changed since it was loaded: load it again")
+            yield files
+
     def _load(self, groups: Sequence[Group]) -> Model:
         if not self._conversions:
             return self._store.load(self._path, groups=groups)
@@ -65,8 +73,7 @@ class Checkpoint:
     def _convert(self, key: str, groups: Sequence[Group]) -> Model:
         infos = [_info(name, recipe.meta()) for name, recipe in self._conversions.items()]
         with self._store.draft(key, infos) as draft:
-            with self._store.load(self._path) as files:
-                self._check(files.info.version)
+            with self.files() as files:
                 for name, recipe in self._conversions.items():
                     offset = 0
                     for piece in recipe.pieces():
@@ -76,12 +83,8 @@ class Checkpoint:
             return self._store.load(self._path, groups=groups, published=[key])
 
     def _check_files(self) -> None:
-        with self._store.load(self._path) as files:
-            self._check(files.info.version)
-
-    def _check(self, version: str) -> None:
-        if version != self._version:
-            raise ChangedError(f"{self._path} has changed since it was loaded: load it again")
+        with self.files():
+            pass
 
 
 class Published:

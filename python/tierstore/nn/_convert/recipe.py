@@ -9,14 +9,15 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from ... import Model, Part
 from ..._torch import file_dtype
+from .._compat import tree_leaves, tree_map_only
 
 Shape = tuple[int, ...]
 
@@ -34,6 +35,24 @@ class Recipe(ABC):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def inputs(self) -> list[Recipe]:
+        """The recipes that this one is made from."""
+        leaves = tree_leaves([getattr(self, field.name) for field in fields(self)])
+        return [leaf for leaf in leaves if isinstance(leaf, Recipe)]
+
+    @cached_property
+    def steps(self) -> int:
+        """How many operators it takes to make a part of the tensor."""
+        return max((recipe.steps for recipe in self.inputs), default=0)
+
+    def is_from_files(self) -> bool:
+        return any(recipe.is_from_files() for recipe in self.inputs)
+
+    def is_blank(self) -> bool:
+        """Tell whether the tensor depends on memory that nothing has filled."""
+        return any(recipe.is_blank() for recipe in self.inputs)
 
     def meta(self) -> torch.Tensor:
         """Return a tensor of this shape and dtype, with no memory."""
@@ -80,6 +99,9 @@ class Read(Recipe):
         if self.dim is None:
             return Part(self.tensor)
         return Part(self.tensor, self.dim, self.start, self.start + self.shape[self.dim])
+
+    def is_from_files(self) -> bool:
+        return True
 
     def make(self, files: Model) -> torch.Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
@@ -175,6 +197,10 @@ class Call(Recipe):
     operator: Callable[..., Any]
     arguments: tuple[Sequence[Any], dict[str, Any]]
     index: int | None
+
+    @cached_property
+    def steps(self) -> int:
+        return 1 + sum(recipe.steps for recipe in self.inputs)
 
     def make(self, files: Model) -> torch.Tensor:
         args, kwargs = tree_map_only(Recipe, lambda r: r.make(files), self.arguments)

@@ -1,81 +1,96 @@
 """Tensors that record what is done to them.
 
-transformers loads these in place of a checkpoint's. Its own code so does the renaming, fusing,
-casting and tying, no weight is read, and each parameter ends up holding its recipe.
+A module loads these in place of a checkpoint's. Its own code, or its library's, so does the renaming,
+fusing, casting and tying, and each parameter ends up holding its recipe. A weight is read only where
+that code needs its values.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ... import Model, UnsupportedError
 from ..._torch import layout, torch_dtype
-from .._runtime.placeholder import written_by
-from .recipe import Call, Read, Recipe, Stack, Transpose, cast, concat
+from .._compat import disabled_torch_function, make_wrapper_subclass, schema, tree_leaves, tree_map_only
+from .._writes import written_by
+from .memory import OVERWRITES, Held, Step, through, written
+from .operators import equal, recipe_for
+from .recipe import Read, Recipe, cast
 
 aten = torch.ops.aten
 
-_COPIES = (aten.alias, aten.detach, aten.clone, aten._to_copy)
+# A longer recipe is made at once: an iteration's would double at every turn.
+_MOST_STEPS = 32
 
 
-@dataclass
 class Trace:
     """The loading of one checkpoint."""
 
-    files: Model
-    # A weight keeps the checkpoint's values whatever an initialiser writes to it. No one else may write.
-    initialising: bool = False
-    spared: bool = False  # whether one tried
+    def __init__(self, files: Model) -> None:
+        self.info = files.info
+        self.open: Callable[[], AbstractContextManager[Model]] = lambda: nullcontext(files)
+        self.recording = True
+        # A weight keeps the checkpoint's values whatever an initialiser writes to it.
+        self.initialising = False
+        self.spared = False  # whether one tried
 
-    def note_write(self, target: Traced, how: object) -> None:
-        if not self.initialising:
-            raise UnsupportedError(
-                f"changing a weight in place while it loads ({how}) is not supported: load the model "
-                "with transformers, and pass it to tierstore.attach"
-            )
-        self.spared |= target.is_weight()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: _Entry(self, name) for name in self.files.info.tensors}
+    def finish(self, reopen: Callable[[], AbstractContextManager[Model]]) -> None:
+        """Stop recording. A tensor that the loading code has kept somewhere is made at each use."""
+        self.open, self.recording = reopen, False
 
     def read(self, name: str) -> Read:
-        info = self.files.info.tensors[name]
+        info = self.info.tensors[name]
         _, shape = layout(info)
         return Read(shape, torch_dtype(info.dtype), name)
 
+    def tensor(self, recipe: Recipe) -> Traced:
+        return Traced(self, _Memory(recipe), recipe.meta())
 
-@dataclass
-class _Entry:
-    """Stands for a safetensors slice, so that an unused tensor may have any dtype."""
+    def make(self, recipe: Recipe) -> torch.Tensor:
+        with self.open() as files, torch.no_grad():
+            return recipe.make(files)
 
-    trace: Trace
-    name: str
 
-    def __getitem__(self, _: object) -> Traced:
-        return Traced(self.trace, self.trace.read(self.name))
+@dataclass(eq=False)
+class _Memory:
+    """What a tensor shares with its views. A write replaces the recipe."""
+
+    recipe: Recipe
 
 
 class Traced(torch.Tensor):
     trace_of: Trace
-    recipe: Recipe
-    views_weight: bool
+    memory: _Memory
+    views: tuple[Step, ...]
+    views_weight = False
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
-    def __new__(cls, trace: Trace, recipe: Recipe, views_weight: bool = False) -> Traced:
+    def __new__(cls, trace: Trace, memory: _Memory, like: torch.Tensor, views: tuple[Step, ...] = ()) -> Traced:
         with torch.inference_mode(False):
-            return cls._make_wrapper_subclass(cls, recipe.shape, dtype=recipe.dtype, device=torch.device("cpu"))
+            self: Traced = make_wrapper_subclass(
+                cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+            )
+        return self
 
-    def __init__(self, trace: Trace, recipe: Recipe, views_weight: bool = False) -> None:
-        self.trace_of, self.recipe, self.views_weight = trace, recipe, views_weight
+    def __init__(self, trace: Trace, memory: _Memory, like: torch.Tensor, views: tuple[Step, ...] = ()) -> None:
+        self.trace_of, self.memory, self.views = trace, memory, views
+
+    @property
+    def recipe(self) -> Recipe:
+        recipe: Any = self.memory.recipe
+        for operator, args, kwargs, pick in self.views:
+            recipe = recipe_for(operator, (recipe, *args), kwargs)
+            recipe = recipe if pick is None else recipe[pick]
+        return recipe  # type: ignore[no-any-return]
 
     def make(self) -> torch.Tensor:
-        return self.recipe.make(self.trace_of.files)
+        return self.trace_of.make(self.recipe)
 
     def is_weight(self) -> bool:
         """Tell a parameter, or a view of one, from a value that was computed from it."""
@@ -87,90 +102,141 @@ class Traced(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if not (isinstance(value, Traced) and value.recipe is self.recipe):
-            self.trace_of.note_write(self, "assigning its data")
+        if not isinstance(value, Traced):
+            value = self.trace_of.tensor(Held.of(value))
+        if value.recipe is self.recipe or not self._may_change():
+            return
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.memory, self.views = value.memory, value.views
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.make().numpy()
+        array.flags.writeable = False  # a write would be lost
+        return array
+
+    def tolist(self) -> Any:
+        return self.make().tolist()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = self.detach().clone()
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"loading({tuple(self.shape)}, {self.dtype})"
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        arguments = (args, kwargs or {})
-        tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+        kwargs = kwargs or {}
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         trace = next(tensor.trace_of for tensor in tensors if isinstance(tensor, Traced))
+        targets = list(written_by(func, args, kwargs))
+        if traced := [target for target in targets if isinstance(target, Traced)]:
+            if not all(target._may_change() for target in traced):
+                return traced[0]
+            if len(targets) == 1 and traced[0] is args[0] and not _is_random(func):
+                return traced[0]._write(func, args[1:], kwargs)
+            return _run(func, args, kwargs, traced)
+        if func.is_view and trace.recording and isinstance(args[0], Traced):
+            return args[0]._view(func, args[1:], kwargs)
+        if func is aten.equal.default and all(isinstance(arg, Traced) for arg in args):
+            with trace.open() as files:
+                return equal(args[0].recipe, args[1].recipe, files)
+        if trace.recording and not targets and (made := _record(func, args, kwargs, tensors)):
+            return tree_map_only(Recipe, trace.tensor, made)
+        return _run(func, args, kwargs, [])
 
-        for target in written_by(func, *arguments):
-            if isinstance(target, Traced):
-                trace.note_write(target, func)
-                return target
-        if not all(isinstance(tensor, Traced) for tensor in tensors) or _needs_running(func):
-            if func is aten.equal.default and all(isinstance(arg, Traced) for arg in args):
-                return _equal(args[0].recipe, args[1].recipe, trace.files)
-            args, kwargs = tree_map_only(Traced, Traced.make, arguments)
-            return func(*args, **kwargs)
+    def _may_change(self) -> bool:
+        trace = self.trace_of
+        if not trace.recording and self.is_weight():
+            raise UnsupportedError("writing to a streamed weight is not supported: change it before it is attached")
+        spared = trace.initialising and self.is_weight()
+        trace.spared |= spared
+        return not spared
 
-        views_weight = func.is_view and args[0].is_weight()
-        args, kwargs = tree_map_only(Traced, lambda tensor: tensor.recipe, arguments)
-        made = _recognise(func, args, kwargs) or _record(func, args, kwargs)
-        return tree_map_only(Recipe, lambda recipe: Traced(trace, recipe, views_weight), made)
+    def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        def view(like: torch.Tensor, pick: int | None) -> Traced:
+            steps = (*self.views, Step(func, args, kwargs, pick))
+            if func.overloadpacket in (aten.alias, aten.detach):
+                steps = self.views
+            elif func.overloadpacket is aten.as_strided:  # which counts from the start of the memory
+                steps = (Step(func, (tuple(like.shape), like.stride(), like.storage_offset()), {}),)
+            tensor = Traced(self.trace_of, self.memory, like, steps)
+            tensor.views_weight = self.is_weight()
+            return tensor
 
+        result = func(through(self.memory.recipe.meta(), self.views), *args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            return view(result, None)
+        return [view(like, pick) for pick, like in enumerate(result)]
 
-def _needs_running(func: Any) -> bool:
-    """Tell whether an operator gives a plain value, or new memory for its caller to fill."""
-    name = func.overloadpacket.__name__
-    gives_tensors = all("Tensor" in str(result.type) for result in func._schema.returns)
-    return not gives_tensors or name.endswith("_like") or name.startswith("new_")
-
-
-def _equal(left: Recipe, right: Recipe, files: Model) -> bool:
-    if left.shape != right.shape:
-        return False
-    pieces = [list(left.pieces()), list(right.pieces())]
-    if len(pieces[0]) != len(pieces[1]) or left.dtype != right.dtype:
-        pieces = [[left], [right]]
-    return all(torch.equal(a.make(files), b.make(files)) for a, b in zip(*pieces, strict=True))
-
-
-def _recognise(func: Any, args: Any, kwargs: dict[str, Any]) -> Recipe | Sequence[Recipe] | None:
-    """Return what an operator makes, if it is one whose result can be narrowed."""
-    operator, source = func.overloadpacket, args[0]
-    if operator in _COPIES:
-        return cast(source, kwargs.get("dtype") or source.dtype)
-    if operator is aten.constant_pad_nd and not any(args[1]):
-        return cast(source, source.dtype)
-    if operator is aten.transpose:
-        first, second = (dim % len(source.shape) for dim in args[1:])
-        shape = list(source.shape)
-        shape[first], shape[second] = shape[second], shape[first]
-        return Transpose(tuple(shape), source.dtype, source, (first, second))
-    if func is aten.split.Tensor:
-        return _split(source, *args[1:], **kwargs)
-    if operator in (aten.stack, aten.cat):
-        return _join(operator is aten.stack, *args, **kwargs)
-    return None
-
-
-def _split(source: Recipe, step: int, dim: int = 0) -> list[Recipe] | None:
-    dim %= len(source.shape)
-    size = source.shape[dim]
-    chunks = [source.narrow(dim, at, min(at + step, size)) for at in range(0, size, step)]
-    return None if None in chunks else [chunk for chunk in chunks if chunk]
+    def _write(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Traced:
+        if torch.Tag.inplace_view in func.tags:  # such as `squeeze_`, which changes the shape and not the memory
+            self.data = getattr(aten, func.overloadpacket.__name__.removesuffix("_"))(self, *args, **kwargs)
+            return self
+        args, kwargs = tree_map_only(torch.Tensor, _recipe_of, (args, kwargs))
+        if func is aten.copy_.default and not self.views and getattr(args[0], "shape", None) == self.shape:
+            recipe = cast(args[0], self.dtype)
+        else:
+            recipe = written(self.memory.recipe, (*self.views, Step(func, args, kwargs)))
+        self.memory.recipe = recipe if recipe.steps <= _MOST_STEPS else Held.of(self.trace_of.make(recipe))
+        return self
 
 
-def _join(stack: bool, sources: Sequence[Recipe], dim: int = 0) -> Recipe | None:
-    first = sources[0]
-    if stack:
-        if dim == 0 and all((s.shape, s.dtype) == (first.shape, first.dtype) for s in sources):
-            return Stack((len(sources), *first.shape), first.dtype, tuple(sources))
+def _recipe_of(tensor: torch.Tensor) -> Recipe:
+    return tensor.recipe if isinstance(tensor, Traced) else Held.of(tensor.detach().to("cpu", copy=True))
+
+
+def _is_random(func: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in func.tags
+
+
+def _ignores_values(func: Any) -> bool:
+    name: str = func.overloadpacket.__name__
+    return name.endswith("_like") or name.startswith("new_")
+
+
+def _record(func: Any, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> Any:
+    """Return the recipes of an operator's results, or None if it has to run now."""
+    gives_tensors = all("Tensor" in str(result.type) for result in schema(func).returns)
+    if not gives_tensors or _is_random(func) or _ignores_values(func):
         return None
-    dim %= len(first.shape)
-    kinds = {(s.dtype, len(s.shape), s.shape[:dim], s.shape[dim + 1 :]) for s in sources}
-    return concat(sources, dim) if len(kinds) == 1 else None
+    # A recipe keeps its other operands, which must cost less than the result would.
+    others = [tensor for tensor in tensors if not isinstance(tensor, Traced)]
+    if any(tensor.device.type != "cpu" or tensor.layout is not torch.strided for tensor in others):
+        return None
+    if 2 * sum(tensor.nbytes for tensor in others) > sum(tensor.nbytes for tensor in tensors):
+        return None
+    try:
+        made = recipe_for(func, *tree_map_only(torch.Tensor, _recipe_of, (args, kwargs)))
+    except RuntimeError:  # the result's shape depends on values, or else running it fails as well
+        return None
+    return made if all(recipe.steps <= _MOST_STEPS for recipe in tree_leaves(made)) else None
 
 
-def _record(func: Any, args: Any, kwargs: dict[str, Any]) -> Recipe | Sequence[Recipe]:
-    def call(result: torch.Tensor, index: int | None) -> Recipe:
-        return Call(tuple(result.shape), result.dtype, func, (args, kwargs), index)
+def _run(func: Any, args: Any, kwargs: dict[str, Any], targets: list[Traced]) -> Any:
+    """Run an operator on values, and keep what it writes to the targets."""
+    others = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor))
+    device = next((tensor.device for tensor in others if tensor.is_cuda), torch.device("cpu"))
+    changed: dict[_Memory, torch.Tensor] = {}
+    for target in targets:
+        recipe = target.memory.recipe
+        if not target.views and func.overloadpacket in OVERWRITES:
+            changed[target.memory] = torch.empty(recipe.shape, dtype=recipe.dtype, device=device)
+        else:
+            changed[target.memory] = target.trace_of.make(recipe).to(device)
+    stands_for: dict[int, Traced] = {}
 
-    meta_args, meta_kwargs = tree_map_only(Recipe, Recipe.meta, (args, kwargs))
-    results = func(*meta_args, **meta_kwargs)
-    if isinstance(results, torch.Tensor):
-        return call(results, None)
-    return tuple(call(result, index) for index, result in enumerate(results))
+    def values(tensor: Traced) -> torch.Tensor:
+        if _ignores_values(func):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if not any(tensor is target for target in targets):
+            return tensor.make().to(device)
+        view = through(changed[tensor.memory], tensor.views)
+        stands_for[id(view)] = tensor
+        return view
+
+    args, kwargs = tree_map_only(Traced, values, (args, kwargs))
+    result = func(*args, **kwargs)
+    for memory, tensor in changed.items():
+        memory.recipe = Held.of(tensor)
+    return tree_map_only(torch.Tensor, lambda tensor: stands_for.get(id(tensor), tensor), result)

@@ -2,125 +2,214 @@
 
 from __future__ import annotations
 
-import copy
+import math
+import sys
 import warnings
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from .... import ChangedError, Store
-from ..._bind import unbound
+from ..._compat import write_count
+from ..._convert.fit import listed, misshapen, refuse_modifiers, unbound, uncomputed, warn_of_unused
 from ..._convert.origin import Checkpoint
-from ..._convert.recipe import Recipe
-from .repository import check_shards, refuse_quantized
+from ..._convert.recipe import Cast
+from ..._convert.snapshot import Snapshot
+from ..._convert.state import assign, is_blank, load_state, named_tensors, ordinary, readable, stand_in, warn_of_missing
 from ..._convert.trace import Trace, Traced
+from . import compat
+from .repository import check_shards, refuse_quantized
 
 
 class Loading:
     """Opens the files when transformers asks for them, which is once it has fetched them all."""
 
     origin: Checkpoint
-    _trace: Trace
 
     def __init__(self, store: Store, path: str, version: str | None) -> None:
         self._store, self._path, self._version = store, path, version
+        self._opened = ExitStack()
 
     def through(self, cls: Any) -> Any:
         """Return a class whose `from_pretrained` builds a `cls`, but loads it from here."""
-        members = {
-            "__module__": cls.__module__,
-            "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
-            "_load_pretrained_model": staticmethod(self._load),
-            "_finalize_model_loading": staticmethod(self._finalize),
-        }
-        return type(cls)(cls.__name__, (cls,), members)
+        return compat.loading_through(cls, self._load, self._finalize)
 
     def close(self) -> None:
-        if hasattr(self, "_trace"):
-            self._trace.files.unload()
+        self._opened.close()
 
-    def _load(self, model: Any, state_dict: Any, files: Any, load_config: Any) -> tuple[Any, None]:
-        self._trace = Trace(self._store.load(self._path))
-        version = self._trace.files.info.version
-        if self._version not in (None, version):
+    def _load(self, model: Any, paths: Any, load_config: Any) -> Any:
+        files = self._opened.enter_context(self._store.load(self._path))
+        if self._version not in (None, files.info.version):
             raise ChangedError(f"{self._path} has changed since its config was read: load it again")
         if self._version is None:
-            check_shards(self._trace.files.info, files, load_config.sharded_metadata)
-        self.origin = Checkpoint(self._store, self._path, version)
-        return _load(model, self._trace, load_config, self._path), None
+            check_shards(files.info, paths, load_config.sharded_metadata)
+        self.origin = Checkpoint(self._store, self._path, files.info.version)
+        self._trace = Trace(files)
+        self._opened.callback(self._trace.finish, self.origin.files)
+
+        report, unused = _convert(model, self._trace, files.info.tensors, load_config)
+        refuse_modifiers(self._path, files.info, unused)
+        if report.mismatched_keys and not load_config.ignore_mismatched_sizes:
+            raise unbound(self._path, [misshapen(*mismatch) for mismatch in report.mismatched_keys])
+        return report
 
     def _finalize(self, model: Any, load_config: Any, report: Any) -> Any:
-        return _finalize(model, self._trace, load_config, report, self._path)
+        report, unfilled = _finalize(model, self._trace, load_config, report, self._path)
+        _warn_of_unfilled(model, unfilled, self._path)
+        return report
+
+
+def owns(module: nn.Module) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
 
 
 def load_built(model: Any, trace: Trace, path: str) -> None:
-    """Load a transformers model that the caller has built, in the dtypes that it has."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.modeling_utils import LoadStateDictConfig
-
+    """Load a model that the caller has built: transformers converts the tensors, and `load_state_dict` takes them."""
+    compat.check()
     refuse_quantized(path, model.config)
-    mapping: Any = get_model_conversion_mapping(model)
-    load_config = LoadStateDictConfig(pretrained_model_name_or_path=path, dtype=model.dtype, weight_mapping=mapping)
-    report = _load(model, trace, load_config, path)
+    load_config = compat.load_config_for(model, path)
+    report, state, unreadable = _converted_state(model, trace, load_config, path)
+    _untie(model, state)
+    stand_in(model, trace)
+    outcome = load_state(model, state, path)
+    refuse_modifiers(path, trace.info, outcome.unused | unreadable)
+
+    # transformers takes every buffer that no file holds for empty, so it gets copies to work on.
+    own = {}
+    for name, tensor in list(named_tensors(model)):
+        if is_blank(tensor):
+            assign(model, name, ordinary(tensor))
+            if isinstance(tensor, nn.Parameter):
+                outcome.missing.add(name)
+            continue
+        if name in outcome.missing or not isinstance(tensor, nn.Parameter):
+            own[name] = tensor
+            if not isinstance(tensor, nn.Parameter):
+                assign(model, name, tensor := tensor.clone())
+        compat.set_initialised(tensor, True)
+    tensors = dict(named_tensors(model))
+    complete = not any(tensor.is_meta for tensor in tensors.values())
     for module in model.modules():
-        vars(module).pop("_is_hf_initialized", None)  # or its buffers would be left empty
-    _finalize(model, trace, load_config, report, path)
+        compat.set_initialised(module, complete)
+
+    warn_of_missing(path, outcome.missing - tensors.keys())
+    report.missing_keys, report.mismatched_keys = outcome.missing & tensors.keys(), set()
+    report.unexpected_keys = outcome.unused | unreadable
+    _, unfilled = _finalize(model, trace, load_config, report, path)
+    for name, tensor in own.items():
+        assign(model, name, tensor)
+    unfilled -= own.keys()
+    if buffers := {name for name in unfilled if not isinstance(tensors.get(name), nn.Parameter)}:
+        raise uncomputed(buffers)
+    _warn_of_unfilled(model, unfilled, path)
 
 
-def recipes_of(model: nn.Module) -> dict[int, Recipe]:
-    return {id(p): p.recipe for p in model.parameters() if isinstance(p, Traced)}
+@dataclass
+class _Entry:
+    """Stands for a safetensors slice, so that an unused tensor may have any dtype."""
+
+    trace: Trace
+    name: str
+    used: bool = False
+
+    def __getitem__(self, _: object) -> Traced:
+        self.used = True
+        return self.trace.tensor(self.trace.read(self.name))
 
 
-def _load(model: Any, trace: Trace, load_config: Any, path: str) -> Any:
-    from transformers.core_model_loading import convert_and_load_state_dict_in_model
-
-    report, _ = convert_and_load_state_dict_in_model(model, trace.state_dict(), load_config)
-    # Refuse now, before transformers fills what is missing with random numbers.
-    tied = model.all_tied_weights_keys
-    outlook = copy.deepcopy(report)
-    outlook.missing_keys -= {*tied, *tied.values()}
-    model._adjust_missing_and_unexpected_keys(outlook)
-    _refuse_unbound(model, outlook, path)
-
-    for module in model.modules():
-        for name, tensor in [*module._buffers.items(), *module._parameters.items()]:
-            if isinstance(tensor, Traced) and (name in module._buffers or not tensor.numel()):
-                value: Any = tensor.make()
-                if name not in module._buffers:
-                    value = nn.Parameter(value, tensor.requires_grad)
-                value._is_hf_initialized = True
-                setattr(module, name, value)
-    return report
+def _convert(model: Any, trace: Trace, names: Collection[str], load_config: Any) -> tuple[Any, set[str]]:
+    """Put tensors into the model. Return the report, and the files' names for those that it has no place for."""
+    entries = {name: _Entry(trace, name) for name in names}
+    report = compat.load(model, entries, load_config)
+    return report, {name for name, entry in entries.items() if not entry.used}
 
 
-def _finalize(model: Any, trace: Trace, load_config: Any, report: Any, path: str) -> Any:
-    def initialise(*args: Any, **kwargs: Any) -> None:
+def _converted_state(
+    model: Any, trace: Trace, load_config: Any, path: str
+) -> tuple[Any, dict[str, torch.Tensor], set[str]]:
+    """Return the report, the tensors under the model's names, and the names of those that PyTorch cannot read.
+
+    What transformers has no place for stays as the files have it, for the model's load hooks.
+    """
+    extra = {name for name in trace.info.tensors if name.rpartition(".")[2] == "_extra_state"}
+    with compat.keeping_conversions(model, Snapshot(model).restore):
+        before = dict(named_tensors(model))
+        report, rest = _convert(model, trace, trace.info.tensors.keys() - extra, load_config)
+        state = {name: tensor for name, tensor in named_tensors(model) if tensor is not before.get(name)}
+    if faults := [misshapen(*mismatch) for mismatch in report.mismatched_keys if mismatch[0] not in trace.info.tensors]:
+        raise unbound(path, faults)
+    for name, tensor in state.items():
+        if isinstance(tensor, Traced):  # hooks expect the files' dtypes, and the cast comes again
+            recipe = tensor.recipe
+            state[name] = trace.tensor(recipe.source if isinstance(recipe, Cast) else recipe)
+    rest |= extra | {name for name, *_ in report.mismatched_keys}
+    others = readable(trace, rest)
+    return report, others | state, rest - others.keys()
+
+
+def _untie(model: nn.Module, state: dict[str, torch.Tensor]) -> None:
+    """Part tied weights that the files hold twice. transformers ties them again if they are equal."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    tied, seen = {*ties, *ties.values()}, set()
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name in state:
+            if id(parameter) in seen and name in tied:
+                assign(model, name, nn.Parameter(parameter.detach(), parameter.requires_grad))
+            seen.add(id(parameter))
+
+
+def _finalize(model: Any, trace: Trace, load_config: Any, report: Any, path: str) -> tuple[Any, set[str]]:
+    """Return the final report, and the names of the tensors that neither the files nor the initialiser filled."""
+    # Refuse now, before transformers fills a whole model with random numbers.
+    if not any(isinstance(p, Traced) and p.recipe.is_from_files() for p in model.parameters()):
+        raise unbound(path, [f"{name} is missing" for name, _ in model.named_parameters()])
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if isinstance(buffer, Traced):
+            assign(model, name, buffer := buffer.make())
+            compat.set_initialised(buffer, True)
+    before = dict(named_tensors(model))
+    unfilled: dict[int, torch.Tensor] = {}
+
+    def watch(initialise: Callable[[], None]) -> None:
+        fresh = [t for name, t in named_tensors(model) if t is not before.get(name) and t.numel()]
+        marks = [(tensor, _mark(tensor)) for tensor in fresh]
         trace.initialising = True
-        type(model)._initialize_missing_keys(model, *args, **kwargs)
+        initialise()
         trace.initialising = False
+        unfilled.update({id(tensor): tensor for tensor, is_intact in marks if is_intact()})
 
-    vars(model)["_initialize_missing_keys"] = initialise
-    try:
-        report = model._finalize_model_loading(model, load_config, report)
-    finally:
-        del model._initialize_missing_keys
+    with compat.around_initialiser(model, watch):
+        report = compat.finalize(model, load_config, report)
     if trace.spared:
         warnings.warn(
             f"the initialiser of {type(model).__name__} overwrites weights that were loaded: they keep the "
             f"values of {path}, so results may differ from those of transformers",
             stacklevel=2,
         )
-    outcome = copy.deepcopy(report)
-    outcome.missing_keys |= {name for name, p in model.named_parameters() if p.is_meta}
-    _refuse_unbound(model, outcome, path)
-    return report
+    if absent := [f"{name} is missing" for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise unbound(path, absent)
+    warn_of_unused(path, report.unexpected_keys)
+    return report, {name for name, tensor in named_tensors(model) if id(tensor) in unfilled}
 
 
-def _refuse_unbound(model: nn.Module, report: Any, path: str) -> None:
-    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
-    faults = [f"{name} is missing" for name in report.missing_keys & parameters]
-    faults += [
-        f"{name} is {tuple(there)} there, and {tuple(here)} here" for name, there, here in report.mismatched_keys
-    ]
-    if faults:
-        raise unbound(path, faults)
+def _mark(tensor: torch.Tensor) -> Callable[[], bool]:
+    """Fill new memory with NaN, or else zeros, and return a test of whether nothing has written to it since."""
+    if tensor.is_floating_point():
+        tensor.detach().fill_(math.nan)
+        return lambda: bool(tensor.isnan().all())
+    version = write_count(tensor.detach().zero_())
+    return lambda: write_count(tensor) == version and not tensor.any()
+
+
+def _warn_of_unfilled(model: nn.Module, names: Collection[str], path: str) -> None:
+    if names:
+        warnings.warn(
+            f"{path} lacks {listed(names)}, which the initialiser of {type(model).__name__} does not fill: "
+            "floats there are NaN, and other values zero, so assign them if the model uses them",
+            stacklevel=2,
+        )

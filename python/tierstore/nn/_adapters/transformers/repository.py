@@ -11,6 +11,7 @@ import torch
 
 from .... import ArgumentError, CheckpointError, Info, UnsupportedError
 from ...._errors import PathNotFoundError
+from . import compat
 
 LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
 _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "distributed_config", "state_dict")
@@ -18,6 +19,7 @@ _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", 
 
 def read_config(name: str, options: Mapping[str, Any]) -> Any:
     """Return the model's config, having refused what cannot be streamed."""
+    compat.check()
     from transformers import AutoConfig, PreTrainedConfig
 
     for option in _PLACING:
@@ -60,7 +62,6 @@ def find_class(name: str, config: Any, wanted: Any, options: Mapping[str, Any]) 
     """Return the class that was asked for, or else the one that saved the checkpoint."""
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
-    from transformers.models.auto.auto_factory import _get_model_class
 
     if isinstance(wanted, type) and issubclass(wanted, transformers.PreTrainedModel):
         return wanted
@@ -79,8 +80,8 @@ def find_class(name: str, config: Any, wanted: Any, options: Mapping[str, Any]) 
         transformers.AutoModel,
     )
     for auto in [wanted] if wanted else autos:
-        if type(config) in getattr(auto, "_model_mapping", ()):
-            return _get_model_class(config, auto._model_mapping)  # type: ignore[no-untyped-call]
+        if found := compat.class_for(auto, config):
+            return found
     raise ArgumentError(f"found no class for {name}, a {config.model_type} model: pass one as model_class=")
 
 
@@ -99,14 +100,12 @@ def _counterpart(saved_by: Any, config: Any) -> Any:
 
 def find_weights(name: str, config: Any, options: Mapping[str, Any]) -> str:
     """Return the path of the safetensors file or index, downloading it if need be."""
-    from transformers.utils.hub import cached_file
-
     variant = f".{options['variant']}" if options.get("variant") else ""
     files = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
     if explicit := getattr(config, "transformers_weights", None):
         files = [explicit]
     for file in files:
-        path = cached_file(name, file, _raise_exceptions_for_missing_entries=False, **_locating(options))
+        path = compat.find_file(name, file, **_locating(options))
         if path is not None:
             return os.path.abspath(path)
     raise CheckpointError(
