@@ -16,10 +16,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ... import Group, Lease, UnsupportedError
 from ..._torch import borrow
+from .._compat import tree_leaves, tree_map_only
 from .guards import Method
 from .lender import NO_ROOM, Hold, Lender
 from .streamer import Streamer
