@@ -30,27 +30,23 @@ class Handle(Override):
 
     def sleep(self, to: Literal["ram", "nvme"] = "ram") -> None:
         """Move the weights down to "ram" or "nvme", once any call in progress has ended."""
-        with self._lender.lock:
-            self.model.sleep(to)
+        self._lender.scoped(lambda: self.model.sleep(to))
 
     def wake(self) -> None:
         """Bring back as much as fits, ahead of the next call."""
-        with self._lender.lock:
-            self.model.wake()
+        self._lender.scoped(lambda: self.model.wake())
 
     def close(self) -> None:
         """Free the weights, and the store too if it was opened for this module alone."""
-        with self._lender.lock:
-            self._lender.close()
-            if self._owns_store:
-                self.store.close()
+        self._lender.scoped(self._lender.close)
+        if self._owns_store:
+            self.store.close()
 
     def __enter__(self) -> Handle:
         return self
 
     def __exit__(self, *_: object) -> None:
         """Close, at once or when the last view that was kept from a call has gone."""
-        with self._lender.lock:
-            self._lender.abandon()
-            if self._owns_store:
-                self.store.__exit__()
+        self._lender.scoped(self._lender.abandon)
+        if self._owns_store:
+            self.store.__exit__()

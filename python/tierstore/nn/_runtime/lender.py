@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Mapping, Sequence
+import traceback
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
 from ... import BusyError, ClosedError, DamagedError, Group, Lease, Model, Selection, Store, TooLargeError
 from ..._torch import torch_device
 from .._convert.origin import Origin
-from .swap import Swap
+from .cleanup import ensure
+from .plan import Plan
+from .swap import Swap, Unit
 from .weight import Loan, Weight, starts
 
+T = TypeVar("T")
+
 NO_ROOM = (TooLargeError, BusyError)
-
-
-def top_budget(store: Store) -> int:
-    """Return the budget of the memory that leases point into."""
-    return int(store.stats()["ram_budget_bytes" if store.device == "none" else "vram_budget_bytes"])
 
 
 @dataclass
@@ -28,31 +30,41 @@ class Hold:
     """A lease, and what it takes to get it again."""
 
     groups: Sequence[str]
-    model: Model
     lease: Lease
+    model: Model
+    swap: Swap | None = None  # while the modules have its loans
 
 
 class Lender:
-    """Leases groups of one model. Whoever calls it holds `lock`."""
+    """Leases groups of one model. Whoever calls it holds `lock`, best through `scoped`, and keeps no lease beyond that.
+
+    Ctrl-C can strike between any two steps. So all that must be undone is on the one stack of
+    holds, where it stays until it has been, and undoing it twice is harmless.
+    """
 
     def __init__(self, store: Store, origin: Origin) -> None:
         self.store, self.device = store, torch_device(store)
         self.lock = threading.RLock()
+        # Whether this thread holds the lock. Unlike a flag of our own, no interrupt leaves it wrong.
+        self.is_entered: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.holds: list[Hold] = []
-        self.shown: list[Swap] = []  # whose loans the modules have now
-        self.epoch = 0  # moves on whenever loans may have changed
+        self.shows_whole = False  # whether the modules have all their weights
         self._origin = origin
-        self._groups: Sequence[Group] = ()
-        self._members: Mapping[str, Sequence[Weight]] = {}
+        self._layout: tuple[Plan, Sequence[Group]] = (Plan(), ())
         self._selections: dict[Sequence[str], Selection] = {}
+        self._prepared: weakref.WeakSet[Unit] = weakref.WeakSet()  # the units that keep a swap
         # The last is in use. Any before it wait for their leases to end.
         self._models: list[Model] = []
-        self._stale = False  # whether the model's memory was written to
+        self._stale = False  # whether the model's memory was written to, or its loading was cut short
         self._closed = False
 
     @property
     def model(self) -> Model:
         return self._models[-1]
+
+    def budget(self) -> int:
+        """Return the budget of the memory that leases point into."""
+        return self.store._top_budget()
 
     def close(self) -> None:
         for model in self._models:
@@ -63,61 +75,106 @@ class Lender:
     def abandon(self) -> None:
         """Close, but leave what kept views hold to be freed when they have gone."""
         for model in self._models:
-            model._handle.drop()
+            model.__exit__()
         self.close()
 
-    def open(self, groups: Sequence[Group], members: Mapping[str, Sequence[Weight]]) -> None:
-        """Load the model in these groups. `members` has the weights of each dense one."""
+    def open(self, plan: Plan, experts: Sequence[Group]) -> None:
+        """Load the model in the plan's groups and the experts'."""
         if self._closed:
             raise ClosedError("the module's weights were closed: load it again")
-        self._models.append(self._origin.open(groups))
-        self._groups, self._members = groups, members
+        model = self._origin.open([*plan.groups(), *experts])
+        self._stale = True
+        self._layout = (plan, experts)
+        self._models.append(model)
         self._selections.clear()
-        self.epoch += 1
-        self._stale = False
-        for name, weights in members.items():
+        self._forget_swaps()
+        for name, weights in plan.members.items():
             for weight in weights:
                 weight.group = name
+        self._stale = False
         self._retire()
 
-    def is_shown(self, weight: Weight) -> bool:
-        return any(weight in swap.loans for swap in self.shown)
+    def plan(self) -> Plan:
+        """Return the plan whose groups can be held."""
+        self._refresh()
+        return self._layout[0]
 
-    def revoke(self, weight: Weight) -> None:
-        """End a loan that was misused. Memory that was written to is never leased again."""
-        if loan := weight.loan:
-            self._stale |= loan.was_written()
-            self.epoch += 1
-            weight.loan = None
-            loan.revoke(self.holds[-1].lease)
+    def scoped(self, work: Callable[..., T], *args: Any) -> T:
+        """Do some work under the lock, and end every lease that it took, however it ends."""
+        if self.is_entered():
+            depth = len(self.holds)
+            return ensure(lambda: work(*args), lambda: self.release(depth))
+        try:
+            with self.lock:
+                if self.holds:  # one interrupt came hard upon another
+                    self.release(0)
+                return ensure(lambda: work(*args), lambda: self.release(0))
+        except BaseException:
+            while self.is_entered():  # even `with` has a gap, just before it exits
+                self.lock.release()
+            raise
+
+    def depth(self) -> int:
+        """Return what to give `release`, to end the leases that are taken from now on."""
+        return len(self.holds)
 
     def hold(self, groups: tuple[str, ...], experts: bool = False) -> Hold:
         """Lease groups until `release`, rebuilding a damaged entry if one is in the way."""
-        if self._stale:
-            self.open(self._groups, self._members)
+        self._refresh()
         try:
-            lease = self._acquire(groups, experts)
-        except DamagedError:
-            self.open(self._groups, self._members)
-            lease = self._acquire(groups, experts)
-        hold = Hold(groups, self.model, lease)
-        self.holds.append(hold)
-        return hold
+            try:
+                self.holds.append(Hold(groups, self._acquire(groups, experts), self.model))
+            except DamagedError:
+                self.open(*self._layout)
+                self.holds.append(Hold(groups, self._acquire(groups, experts), self.model))
+        except BaseException as error:
+            # A lease on its way to the stack would live as long as the traceback, which a notebook keeps.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        return self.holds[-1]
 
     def release(self, depth: int) -> None:
         """End all leases but the first `depth`."""
         while len(self.holds) > depth:
-            self.holds[-1].lease.release()
+            hold = self.holds[-1]
+            if hold.swap:
+                self._end_swap(hold, hold.swap, hold.swap.end())
+            hold.lease.release()
             self.holds.pop()
         self._retire()
 
-    def lend(self, hold: Hold) -> None:
-        """Point the loans of a lease's weights at its memory."""
-        weights = [weight for group in hold.groups for weight in self._members[group]]
-        counts = [len(weight.parts()) for weight in weights]
-        for weight, address in zip(weights, starts(hold.lease.addresses(), counts), strict=True):
-            if (weight.loan is None or weight.loan.address != address) and not self.is_shown(weight):
-                weight.loan = Loan(weight, self.store, address)
+    def show(self, hold: Hold, unit: Unit) -> None:
+        """Put a lease's tensors in place of the unit's placeholders, until `hide` or `release`."""
+        if any(other.swap for other in self.holds):  # one unit calls another, and may share weights with it
+            self._lend(hold)
+            hold.swap = Swap([binding for binding in unit.bindings if not self._is_shown(binding.weight)])
+        else:
+            if unit.swap is None:
+                self._lend(hold)
+                self._prepared.add(unit)
+                unit.swap = Swap(unit.bindings)
+            hold.swap = unit.swap
+        hold.swap.begin()
+        self.shows_whole = unit.is_whole
+
+    def hide(self, hold: Hold, output: Any = None) -> Any:
+        """Put the placeholders back, and return an output that needs no lease."""
+        if swap := hold.swap:
+            if misused := swap.end():
+                output = swap.rescue(output, misused)
+            self._end_swap(hold, swap, misused)
+        return output
+
+    def read(self, weight: Weight) -> torch.Tensor:
+        """Return a weight's values, good until `release`. They are a copy, if there is no room to lease them."""
+        usable = self._is_shown(weight)
+        if not usable:
+            self._refresh()  # which may rename its group
+            if weight.group is not None:
+                with contextlib.suppress(*NO_ROOM):
+                    self._lend(self.hold((weight.group,)))
+                    usable = True
+        return weight.loan.tensor.detach() if usable and weight.loan else self.copy(weight, self.device)
 
     def copy(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """Read a weight from its files into memory of its own."""
@@ -128,9 +185,42 @@ class Lender:
         try:
             self.model.copy(targets)
         except DamagedError:
-            self.open(self._groups, self._members)
+            self.open(*self._layout)
             self.model.copy(targets)
         return tensor
+
+    def _refresh(self) -> None:
+        if self._stale:
+            self.open(*self._layout)
+
+    def _is_shown(self, weight: Weight) -> bool:
+        return any(hold.swap and weight in hold.swap.loans for hold in self.holds)
+
+    def _lend(self, hold: Hold) -> None:
+        """Point the loans of a lease's weights at its memory."""
+        members = self._layout[0].members
+        weights = [weight for group in hold.groups for weight in members[group]]
+        counts = [len(weight.parts()) for weight in weights]
+        for weight, address in zip(weights, starts(hold.lease.addresses(), counts), strict=True):
+            if (weight.loan is None or weight.loan.address != address) and not self._is_shown(weight):
+                weight.loan = Loan(weight, self.store, address)
+
+    def _end_swap(self, hold: Hold, swap: Swap, misused: list[Weight]) -> None:
+        """End the loans that were misused. Memory that was written to is never leased again."""
+        self.shows_whole = False
+        if misused:
+            self._forget_swaps()
+        for weight in misused:
+            loan = swap.loans[weight]
+            self._stale |= loan.was_written()
+            weight.loan = None
+            loan.revoke(hold.lease)
+        hold.swap = None
+
+    def _forget_swaps(self) -> None:
+        for unit in list(self._prepared):
+            unit.swap = None
+        self._prepared.clear()
 
     def _acquire(self, groups: tuple[str, ...], experts: bool) -> Lease:
         try:
@@ -163,4 +253,5 @@ class Lender:
 
     def _retire(self) -> None:
         while len(self._models) > 1 and not self.holds:
-            self._models.pop(0)._handle.drop()  # a kept view may still hold it
+            self._models[0].__exit__()  # a kept view may still hold it
+            del self._models[0]

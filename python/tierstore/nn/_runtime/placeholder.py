@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -10,9 +10,9 @@ import torch
 
 from ... import UnsupportedError
 from .._compat import disabled_torch_function, make_wrapper_subclass, schema, storage_id, tree_leaves, tree_map_only
-from .lender import NO_ROOM, Lender
+from .lender import Lender
 from .training import no_training
-from .weight import Weight, written
+from .weight import Weight, outside_inference_mode, shares, written
 
 View = Callable[[torch.Tensor], torch.Tensor]
 
@@ -44,7 +44,7 @@ class Placeholder(torch.Tensor):
 
     @classmethod
     def _like(cls, like: torch.Tensor, lender: Lender, weight: Weight, views: tuple[View, ...]) -> Placeholder:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self: Placeholder = make_wrapper_subclass(
                 cls,
                 like.shape,
@@ -67,19 +67,25 @@ class Placeholder(torch.Tensor):
             result = func.decompose(*args, **kwargs)
             return args[0]._view(func, args[1:], kwargs) if result is NotImplemented else result
 
-        with contextlib.ExitStack() as leases:
-            memory = set()
+        run: Callable[[], Any] = functools.partial(cls._run_on_values, func, args, kwargs)
+        for lender in dict.fromkeys(leaf.lender for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)):
+            run = functools.partial(lender.scoped, run)
+        return run()
 
-            def values(placeholder: Placeholder) -> torch.Tensor:
-                tensor = leases.enter_context(placeholder._leased())
-                memory.add(storage_id(tensor))
-                return placeholder._through_views(tensor)
+    @staticmethod
+    def _run_on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        memory = set()
 
-            def own(tensor: torch.Tensor) -> torch.Tensor:
-                return tensor.clone() if shares(tensor, memory) else tensor
+        def values(placeholder: Placeholder) -> torch.Tensor:
+            tensor = placeholder.lender.read(placeholder.weight)
+            memory.add(storage_id(tensor))
+            return placeholder._through_views(tensor)
 
-            args, kwargs = tree_map_only(Placeholder, values, (args, kwargs))
-            return tree_map_only(torch.Tensor, own, func(*args, **kwargs))
+        def own(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone() if shares(tensor, memory) else tensor
+
+        args, kwargs = tree_map_only(Placeholder, values, (args, kwargs))
+        return tree_map_only(torch.Tensor, own, func(*args, **kwargs))
 
     def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def placeholder(like: torch.Tensor, view: View) -> Placeholder:
@@ -98,28 +104,9 @@ class Placeholder(torch.Tensor):
             tensor = view(tensor)
         return tensor
 
-    @contextlib.contextmanager
-    def _leased(self) -> Iterator[torch.Tensor]:
-        lender, weight = self.lender, self.weight
-        with lender.lock:
-            depth = len(lender.holds)
-            try:
-                usable = lender.is_shown(weight)
-                if weight.group is not None and not usable:
-                    with contextlib.suppress(*NO_ROOM):
-                        lender.lend(lender.hold((weight.group,)))
-                        usable = True
-                if usable and weight.loan:
-                    yield weight.loan.tensor.detach()
-                else:
-                    yield lender.copy(weight, lender.device)
-            finally:
-                lender.release(depth)
-
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
         """Return the values in memory of their own, read from the files."""
-        with self.lender.lock:
-            tensor = self.lender.copy(self.weight, torch.device("cpu"))
+        tensor = self.lender.scoped(self.lender.copy, self.weight, torch.device("cpu"))
         return self._through_views(tensor).to(memory_format=memory_format)
 
     @property
@@ -138,9 +125,7 @@ class Placeholder(torch.Tensor):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "requires_grad" and not self.views:
-            self.weight.requires_grad = value
-            if self.weight.loan:
-                self.weight.loan.tensor.requires_grad = value
+            self.weight.set_requires_grad(value)
 
     def data_ptr(self) -> NoReturn:
         raise UnsupportedError(f"{self.weight.name} has no address outside its module's forward: use a clone() of it")
@@ -168,10 +153,6 @@ class Placeholder(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"streamed({self.weight.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
-
-
-def shares(tensor: torch.Tensor, storage_ids: set[int]) -> bool:
-    return tensor.layout is torch.strided and storage_id(tensor) in storage_ids
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from .._compat import storage_users, write_count
-from .weight import Loan, Weight
+from .._compat import storage_users, tree_map_only, write_count
+from .weight import Loan, Weight, shares, written
 
 
 @dataclass(eq=False)
@@ -24,6 +25,16 @@ class Binding:
     weight: Weight
     placeholder: nn.Parameter
     slots: list[tuple[dict[str, Any], str]]
+
+
+@dataclass(eq=False)
+class Unit:
+    """What one lease covers."""
+
+    groups: tuple[str, ...]
+    bindings: list[Binding]
+    is_whole: bool = False  # whether it is all of the model
+    swap: Swap | None = None  # kept from the last call
 
 
 class Swap:
@@ -57,6 +68,14 @@ class Swap:
         after = zip(viewers, holders, strict=True)
         states = zip(self.loans, versions, before, after, strict=False)
         return [weight for weight, version, then, now in states if version or then != now]
+
+    def rescue(self, output: Any, misused: list[Weight]) -> Any:
+        """Report a write, or else give the views in a call's output memory of their own."""
+        for weight in misused:
+            if self.loans[weight].was_written():
+                raise written(weight.name)
+        memory = {self.loans[weight].storage_id for weight in misused}
+        return tree_map_only(torch.Tensor, lambda t: t.clone() if shares(t, memory) else t, output)
 
     def _restore(self) -> None:
         for parameters, name, placeholder, tensor in self._slots:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from ... import Lease, Part, Store, UnsupportedError
+from ... import ClosedError, Lease, Part, Store, UnsupportedError
 from ..._torch import borrow
 from .. import _compat
 from .._convert.recipe import Read, Recipe
@@ -58,7 +59,7 @@ class Loan:
     """A weight's view of its dense address. It serves every lease, unless it is misused."""
 
     def __init__(self, weight: Weight, store: Store, address: int) -> None:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             self.tensor = Leased(borrow(store, address, weight.shape, weight.dtype), weight.requires_grad)
             self.alias = self.tensor.detach()  # shares the count of writes, which a plain tensor gives faster
         self._name = self.tensor.weight_name = weight.name
@@ -77,7 +78,8 @@ class Loan:
         """Make what was kept raise, as its memory may soon hold other bytes. A view that cannot keeps the lease."""
         # NumPy reads by address, so its views cannot be made to raise, nor told from PyTorch's.
         if self.is_viewed() and (self._storage.device.type == "cpu" or not _compat.forbid_access):
-            vars(self._storage)["lease"] = lease._share(lease._stream)
+            with contextlib.suppress(ClosedError):  # the call failed while it had let go to wait for room
+                vars(self._storage)["lease"] = lease._share(lease._stream)
         if _compat.forbid_access:
             _compat.forbid_access(self.storage_id, _kept(self._name))
         else:
@@ -96,6 +98,11 @@ class Weight:
         # Kernels are chosen by this flag even under no_grad, so the loan has the parameter's.
         self.requires_grad = False
 
+    def set_requires_grad(self, value: bool) -> None:
+        self.requires_grad = value
+        if self.loan:
+            self.loan.tensor.requires_grad = value
+
     def reads(self) -> list[Read]:
         """Return the runs of file bytes that make the weight. A stack of experts may have them only row by row."""
         return self.recipe.reads() or [read for row in range(self.shape[0]) for read in self._reads(row)]
@@ -110,6 +117,15 @@ class Weight:
         if not reads:
             raise AssertionError(f"{self.name} should have been converted")
         return reads
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    """Leave that mode, and only if it is on: interrupted, PyTorch's context sets the modes back at some later time."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+def shares(tensor: torch.Tensor, storage_ids: set[int]) -> bool:
+    return tensor.layout is torch.strided and _compat.storage_id(tensor) in storage_ids
 
 
 def starts(addresses: Sequence[int], part_counts: Sequence[int]) -> Iterator[int]:
