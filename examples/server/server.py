@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -96,6 +97,8 @@ def main() -> None:
     parser.add_argument("--ram")
     parser.add_argument("--port", type=int, default=8000, help="on 127.0.0.1; 0 picks a free one")
     args = parser.parse_args()
+    # Stop for `kill` as for Ctrl-C, which a job in the background ignores.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tierstore.Store(args.device, args.vram, args.ram) as store, Server(args.port, store, args.models) as server:
         print(f"serving on http://127.0.0.1:{server.server_port} from {store.device}", flush=True)
         with suppress(KeyboardInterrupt):

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,11 @@ import torch
 from safetensors.torch import save_file
 
 import tierstore
+
+
+def pytest_configure():
+    # A shell has its background jobs ignore SIGINT, and their children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

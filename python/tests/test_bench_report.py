@@ -12,7 +12,7 @@ REPORT = Path(__file__).parents[2] / "bench" / "python" / "report.py"
 
 
 def report(*arguments):
-    return subprocess.run([sys.executable, REPORT, *arguments], capture_output=True, text=True)
+    return subprocess.run([sys.executable, REPORT, *arguments], capture_output=True, text=True, timeout=120)
 
 
 def write_results(path, date="2000-01-02", dry_run=False, ours=30):

@@ -1,5 +1,6 @@
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -37,6 +38,7 @@ def test_two_models_share_a_budget_that_holds_neither(tmp_path):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
         try:
+            assert select.select([server.stdout], [], [], 180)[0], "the server did not start"
             url = server.stdout.readline().split()[2]
 
             def ask(path, **body):
@@ -50,6 +52,7 @@ def test_two_models_share_a_budget_that_holds_neither(tmp_path):
             stats = ask("/stats")
             assert stats["ram_evictions"] > 0
             assert stats["ram_peak_bytes"] <= 2 << 20
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(timeout=60) == 0
         finally:
-            server.send_signal(signal.SIGINT)
-    assert server.returncode == 0
+            server.kill()

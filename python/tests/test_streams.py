@@ -86,7 +86,8 @@ def test_a_graph_survives_prefetch_eviction_and_reload(layers_file, layers):
                 y = weight * x
                 thread = threading.Thread(target=disturb)
                 thread.start()
-                thread.join()
+                thread.join(timeout=60)
+                assert not thread.is_alive()
 
         model.sleep("nvme")
         assert store.stats()["nvme_bytes"] >= 16 << 20

@@ -42,7 +42,7 @@ def go_build():
 
     def build(*arguments):
         command = ["go", "build", "-trimpath", "-buildmode=pie", "-buildvcs=false", "-ldflags=-s -w", *arguments]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
         assert done.returncode == 0, done.stderr
 
     return build

@@ -57,7 +57,7 @@ def program(tmp_path_factory):
     root, built = Path(__file__).parents[3], tmp_path_factory.mktemp("bin") / "tierctl"
     if not shutil.which("go") or not (root / "go.mod").exists():
         pytest.skip("needs $TIERCTL, or Go to build it")
-    subprocess.run(["go", "build", "-o", built, "./cmd/tierctl"], cwd=root, check=True)
+    subprocess.run(["go", "build", "-o", built, "./cmd/tierctl"], cwd=root, check=True, timeout=280)
     return built
 
 

@@ -41,7 +41,8 @@ def serve(program, socket, device, cache):
     def start(size):
         flags = ["--device=cuda:0", f"--vram={size}"] if device == "cuda" else ["--device=none", f"--ram={size}"]
         servers.append(subprocess.Popen([program, "serve", f"--cache-dir={cache}", *flags], stderr=subprocess.DEVNULL))
-        while servers[-1].poll() is None:
+        deadline = time.monotonic() + 60
+        while servers[-1].poll() is None and time.monotonic() < deadline:
             try:
                 return servers[-1], tierstore.connect(socket)
             except tierstore.DisconnectedError:
@@ -51,7 +52,7 @@ def serve(program, socket, device, cache):
     yield start
     for server in servers:
         server.kill()
-        server.wait()
+        server.wait(timeout=60)
 
 
 def plain_model(folder, device):
@@ -107,7 +108,7 @@ def test_a_dead_server_is_a_clear_error_and_a_new_one_serves(saved, device, serv
         model = tierstore.from_pretrained(folder, store=store)
         assert torch.equal(logits(model, ids), logits(plain, ids))
         server.kill()
-        server.wait()
+        server.wait(timeout=60)
         with pytest.raises(tierstore.DisconnectedError, match="connect again"):
             model(ids)
         store.close()

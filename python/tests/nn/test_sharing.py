@@ -84,7 +84,7 @@ def test_models_and_threads_share_a_store(share, saved, load, device):
     with tierstore.Store(device, **budget(device, size)) as store:
         models = [tierstore.from_pretrained(folder, store=store) for folder in folders]
         with ThreadPoolExecutor(6) as pool:
-            results = list(pool.map(lambda i: logits(models[i % 3], tokens(device)), range(18)))
+            results = list(pool.map(lambda i: logits(models[i % 3], tokens(device)), range(18), timeout=120))
         for i, result in enumerate(results):
             torch.testing.assert_close(result, logits(plains[i % 3], tokens(device)), rtol=0, atol=1e-5)
         assert top(models[0].tierstore, "peak") <= size

@@ -45,7 +45,7 @@ def test_a_generating_process_is_inspected(saved, device, socket, tierctl, tmp_p
             assert tierctl("budget", f"--{top}", str(3 * size))[f"{top}_budget_bytes"] == 3 * size
         finally:
             stop.set()
-        generating.result()
+        generating.result(timeout=60)
 
     assert rates["device"] == model.tierstore.store.device
     assert rates["per_sec"]["layers_loaded"] > 0
