@@ -1,5 +1,7 @@
 LINT_VERSION := 2.12.2
-VENV ?= .venv
+VENV ?= .venvs/newest
+OLDEST_VENV := .venvs/oldest
+CPU_VENV := .venvs/oldest-cpu
 PYTHON := $(VENV)/bin/python
 NATIVE := python/tierstore/_native
 PROMETHEUS := build/tools/prometheus
@@ -12,7 +14,7 @@ LINTER := build/tools/$(LINT_VERSION)/golangci-lint
 lint-go tools: $(LINTER)
 endif
 
-.PHONY: tools nvrtc seaweedfs lint-deploy prometheus build lib wheel venv test test-go test-c test-python lint lint-go lint-python clean
+.PHONY: tools nvrtc seaweedfs lint-deploy prometheus build lib wheel venv venv-oldest venv-oldest-cpu test test-go test-c test-python test-python-oldest test-python-oldest-cpu pie lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
 # `make build VERSION=v1.2.3` overrides the version that Go takes from Git.
@@ -30,10 +32,20 @@ wheel: venv
 	$(PYTHON) -m build
 
 venv: $(VENV)/.tierstore-requirements
+venv-oldest: $(OLDEST_VENV)/.tierstore-requirements
+venv-oldest-cpu: $(CPU_VENV)/.tierstore-requirements
 
 $(VENV)/.tierstore-requirements: python/tests/requirements.txt
-	test -x $(PYTHON) || python3 -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+$(OLDEST_VENV)/.tierstore-requirements: python/tests/requirements-oldest.txt
+$(VENV)/.tierstore-requirements $(OLDEST_VENV)/.tierstore-requirements:
+	test -x $(@D)/bin/python || python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+	touch $@
+
+# PyPI has only CUDA builds of PyTorch, and CPU builds lack some of their functions.
+$(CPU_VENV)/.tierstore-requirements:
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
+		python=3.11 'pytorch=2.4.0=cpu_generic*' numpy pytest pytest-timeout safetensors
 	touch $@
 
 test: test-go test-c test-python
@@ -73,9 +85,18 @@ build/c/api_test build/c/example: lib
 	$(CC) -Wall -Wextra -Werror -O2 -pthread -Ibuild/include -o $@ $(filter %.c,$^) -Lbuild/lib -ltierstore -Wl,-rpath,'$$ORIGIN/../lib'
 
 # As a PIE, tierctl is made of the packages that were compiled for the library.
-test-python: lib venv
+pie: lib
 	go build -trimpath -buildmode=pie -o build/pie/ ./cmd/tierctl
+
+test-python: pie venv
 	TIERCTL=build/pie/tierctl $(PYTHON) -m pytest $(PYTEST)
+
+test-python-oldest: pie venv-oldest
+	TIERCTL=build/pie/tierctl $(OLDEST_VENV)/bin/python -m pytest $(PYTEST)
+
+# No transformers that we support runs on this PyTorch, so these are the tests that do without it.
+test-python-oldest-cpu: lib venv-oldest-cpu
+	$(CPU_VENV)/bin/python -m pytest python/tests/runtime python/tests/test_store.py python/tests/test_tensors.py $(PYTEST)
 
 lint: lint-go lint-python
 
