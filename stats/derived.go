@@ -18,6 +18,12 @@ func (s Snapshot) RAMHitRate() float64 { return ratio(s.RAMHits, s.RAMHits, s.NV
 // PrefetchEffectiveness returns prefetch hits over prefetch requests.
 func (s Snapshot) PrefetchEffectiveness() float64 { return ratio(s.PrefetchHits, s.PrefetchRequests) }
 
+// PrefetchUseRate returns the share of prefetch requests that were used, in time or late.
+// It stays high when the link is the limit, where PrefetchEffectiveness falls to nothing.
+func (s Snapshot) PrefetchUseRate() float64 {
+	return quotient(exactSum(s.PrefetchHits, s.PrefetchLate), exactSum(s.PrefetchRequests))
+}
+
 // PoolHitRate returns the share of device allocations that the pool served.
 func (s Snapshot) PoolHitRate() float64 { return ratio(s.PoolHits, s.PoolHits, s.PoolMisses) }
 
@@ -74,6 +80,7 @@ func (s Snapshot) derived() []slog.Attr {
 		slog.Float64("vram_hit_rate", s.VRAMHitRate()),
 		slog.Float64("ram_hit_rate", s.RAMHitRate()),
 		slog.Float64("prefetch_effectiveness", s.PrefetchEffectiveness()),
+		slog.Float64("prefetch_use_rate", s.PrefetchUseRate()),
 		slog.Float64("device_pool_hit_rate", s.PoolHitRate()),
 		slog.Int64("mean_nvme_load_time_ns", s.MeanNVMeLoadTime().Nanoseconds()),
 		slog.Int64("mean_upload_time_ns", s.MeanUploadTime().Nanoseconds()),
@@ -91,15 +98,21 @@ func (s Snapshot) derived() []slog.Attr {
 
 // ratio returns the float64 nearest to over/sum(under), or 0 if the sum is.
 // The sum may pass the top of uint64, and so is taken in big integers.
-func ratio(over uint64, under ...uint64) float64 {
-	divisor := new(big.Int)
-	for _, n := range under {
-		divisor.Add(divisor, new(big.Int).SetUint64(n))
+func ratio(over uint64, under ...uint64) float64 { return quotient(exactSum(over), exactSum(under...)) }
+
+func exactSum(counts ...uint64) *big.Int {
+	all := new(big.Int)
+	for _, n := range counts {
+		all.Add(all, new(big.Int).SetUint64(n))
 	}
-	if divisor.Sign() == 0 {
+	return all
+}
+
+func quotient(over, under *big.Int) float64 {
+	if under.Sign() == 0 {
 		return 0
 	}
-	f, _ := new(big.Rat).SetFrac(new(big.Int).SetUint64(over), divisor).Float64()
+	f, _ := new(big.Rat).SetFrac(over, under).Float64()
 	return f
 }
 

@@ -174,6 +174,10 @@ func TestRatiosAtTheEdges(t *testing.T) {
 	equal(t, "RAMHitRate", s.RAMHitRate(), 0.5)
 	equal(t, "MeanNVMeLoadTime", s.MeanNVMeLoadTime(), 0)
 	equal(t, "MeanUploadTime", s.MeanUploadTime(), 0)
+
+	equal(t, "PrefetchUseRate of no requests", Snapshot{PrefetchLate: 1}.PrefetchUseRate(), 0)
+	equal(t, "PrefetchUseRate", Snapshot{PrefetchRequests: 100, PrefetchHits: 1, PrefetchLate: 74}.PrefetchUseRate(), 0.75)
+	equal(t, "PrefetchUseRate past the top", Snapshot{PrefetchRequests: top, PrefetchHits: top, PrefetchLate: top}.PrefetchUseRate(), 2)
 }
 
 func TestUnmarshalRefuses(t *testing.T) {

@@ -77,6 +77,9 @@ func (r statsReport) render(p *page) {
 	p.linef("Read      %s%s", r.bytes(s.NVMeBytes), whileBusy(s.NVMeGBps()))
 	p.linef("Prefetch  %s asked for, %s in time, %s late, %s wasted",
 		r.number(s.PrefetchRequests), r.number(s.PrefetchHits), r.number(s.PrefetchLate), r.bytes(s.PrefetchWastedBytes))
+	if s.PrefetchRequests > 0 {
+		p.linef("          %.1f%% used, %.1f%% in time", 100*s.PrefetchUseRate(), 100*s.PrefetchEffectiveness())
+	}
 }
 
 func whileBusy(gbps float64) string {

@@ -124,9 +124,14 @@ func (v *view) hits() line {
 func (v *view) prefetch() line {
 	s := v.recent
 	l := labelled(strong, "Prefetch")
-	l.add(plain, "in time "+v.rate(s.PrefetchHits))
+	inTime, late := "in time "+v.rate(s.PrefetchHits), "late "+v.rate(s.PrefetchLate)
+	if s.PrefetchRequests > 0 { // a window can see the use of what was asked for before it
+		inTime += fmt.Sprintf(" (%.0f%%)", 100*min(s.PrefetchEffectiveness(), 1))
+		late += fmt.Sprintf("  used %.0f%%", 100*min(s.PrefetchUseRate(), 1))
+	}
+	l.add(plain, inTime)
 	l.tab(secondColumn)
-	l.add(plain, "late "+v.rate(s.PrefetchLate))
+	l.add(plain, late)
 	l.tab(thirdColumn)
 	l.add(plain, "wasted "+bandwidth(s.PrefetchWastedBytes, s.Elapsed))
 	return l

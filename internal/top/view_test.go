@@ -69,7 +69,7 @@ func busyStore() tiered.Status {
 			VRAMBudget: 40 << 30, VRAMUsed: 36 << 30, VRAMLeased: 404 << 20, VRAMPinned: 800 << 20,
 			RAMBudget: 96 << 30, RAMUsed: 48 << 30, RAMLeased: 64 << 20, RAMPinned: 3 << 30,
 			VRAMHits: 3000, RAMHits: 800, NVMeHits: 200,
-			PrefetchHits: 500, PrefetchLate: 7, PrefetchWastedBytes: 30e6,
+			PrefetchRequests: 520, PrefetchHits: 300, PrefetchLate: 207, PrefetchWastedBytes: 30e6,
 			BytesUploaded: 48e9, UploadTime: time.Second, NVMeBytes: 1e9, NVMeTime: 400 * time.Millisecond,
 			VRAMStallTime: 10 * time.Millisecond, RAMStallTime: 300 * time.Millisecond, NVMeStallTime: 80 * time.Millisecond,
 		},
