@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	"github.com/tierstore/tierstore/stats"
 )
@@ -121,7 +122,11 @@ func (k *backing) destroy(b *buffer) error {
 			return errors.Join(fmt.Errorf("unpinning %d bytes of RAM: %w", b.cost, err), abandonMemory(b.mem))
 		}
 	}
-	if err := unmapMemory(b.mem); err != nil {
+	err := unmapMemory(b.mem)
+	if errors.Is(err, syscall.ENOMEM) { // at vm.max_map_count, a mapping that merged with its neighbours cannot be split
+		err = abandonMemory(b.mem)
+	}
+	if err != nil {
 		return fmt.Errorf("unmapping %d bytes of RAM: %w", b.cost, err)
 	}
 	return nil

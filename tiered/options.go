@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/origin/remote"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/nvme"
@@ -20,7 +21,8 @@ import (
 // Options shape a store. The zero value works.
 type Options struct {
 	// Device is "cuda:N", "sim", "none" or, by default, "auto": cuda:0 where a
-	// driver answers, and else none. With none, leases point into RAM.
+	// driver answers, and else none. With none, leases point into RAM. A driver
+	// that is there but fails gives none too, and Logger gets the cause.
 	Device string
 	// Backend is an open device to use instead, such as a simulator with options
 	// of its own. It stays the caller's to close, after the store.
@@ -87,6 +89,9 @@ func (o *Options) openDevice() (dev vram.Device, closeDevice func() error, err e
 // complete fills in the defaults for dev and validates the result.
 func (o *Options) complete(dev vram.Device) error {
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
+	for _, warning := range settings.DeviceWarnings(dev) {
+		o.Logger.Warn(warning)
+	}
 	if o.CacheSize < 0 {
 		return fmt.Errorf("%w: the cache size is negative", ErrArgument)
 	}

@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/tierstore/tierstore/internal/control"
+	"github.com/tierstore/tierstore/internal/home"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -19,6 +20,7 @@ const socketName = "tierstore.sock"
 // tierstore.sock in $XDG_RUNTIME_DIR, else in a private folder under [os.TempDir].
 func DefaultSocket() string {
 	if path := os.Getenv("TIERSTORE_SOCKET"); path != "" {
+		path, _ = home.Expand(path) // without a home folder, the socket's own error shows the ~
 		return path
 	}
 	if dir := os.Getenv("XDG_RUNTIME_DIR"); filepath.IsAbs(dir) {

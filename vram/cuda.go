@@ -51,6 +51,9 @@ type gpu struct {
 
 func openCUDA(library string, ordinal int) (Device, error) {
 	driver, err := cuda.Load(library)
+	if errors.Is(err, cuda.ErrBroken) { // which comes with its own remedy
+		return nil, fmt.Errorf("cuda:%d: %w: %w", ordinal, ErrNoDevice, err)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("cuda:%d: %w: %w; install NVIDIA's driver, or choose the device none or sim", ordinal, ErrNoDevice, err)
 	}

@@ -14,16 +14,20 @@ import (
 // call returns, so its streams and events have nothing to do.
 type host struct {
 	*hostMemory
-	health *health.Monitor
+	health      *health.Monitor
+	driverFault error
 }
 
-func openHost() (Device, error) {
+func openHost(driverFault error) (Device, error) {
 	mem, err := newHostMemory()
 	if err != nil {
 		return nil, err
 	}
-	return host{mem, health.NewMonitor("none")}, nil
+	return host{mem, health.NewMonitor("none"), driverFault}, nil
 }
+
+// DriverFault returns how the driver failed, if that is why "auto" chose this device.
+func (h host) DriverFault() error { return h.driverFault }
 
 func (host) Info() Info {
 	return Info{Name: "none", Model: "host memory", Granule: hostGranule, GPU: -1, Host: true, Integrated: true}

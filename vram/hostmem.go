@@ -6,6 +6,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tierstore/tierstore/internal/nofork"
 )
 
 // hostGranule is a multiple of every page size that Linux uses.
@@ -13,9 +15,11 @@ const hostGranule = 64 << 10
 
 // hostMemory gives host memory the manners of CUDA's virtual memory. Handles
 // are ranges of one sparse memory file, and an unmapped address faults.
+// So does every address in a forked child, which would otherwise see each later tenant of the memory.
 type hostMemory struct {
-	fd      int
-	closing sync.Once // or a second Close would close whatever has the number by then
+	fd       int
+	closing  sync.Once // or a second Close would close whatever has the number by then
+	headroom headroom
 
 	mu      sync.Mutex
 	end     int64            // offsets are never reused, so a stale handle cannot alias a live one
@@ -28,21 +32,32 @@ func newHostMemory() (*hostMemory, error) {
 	if err != nil {
 		return nil, fmt.Errorf("memfd_create: %w", err)
 	}
+	nofork.Descriptor(fd)
 	return &hostMemory{fd: fd, end: hostGranule, sizes: map[Handle]int64{}}, nil
 }
 
 const unbacked = unix.MAP_PRIVATE | unix.MAP_ANONYMOUS | unix.MAP_NORESERVE
 
-func (m *hostMemory) Reserve(size int64) (Ptr, error) {
-	at, err := unix.MmapPtr(-1, 0, nil, uintptr(size), unix.PROT_NONE, unbacked)
+func (m *hostMemory) Reserve(size int64) (at Ptr, err error) {
+	err = m.headroom.grow(func() error {
+		p, err := unix.MmapPtr(-1, 0, nil, uintptr(size), unix.PROT_NONE, unbacked)
+		at = Ptr(p)
+		return err
+	})
 	if err != nil {
 		return 0, fmt.Errorf("reserving %d bytes of addresses: %w", size, err)
 	}
-	return Ptr(at), nil
+	nofork.Memory(uintptr(at), size)
+	return at, nil
 }
 
 func (m *hostMemory) Unreserve(at Ptr, size int64) error {
-	return unix.MunmapPtr(at.raw(), uintptr(size))
+	nofork.ForgetMemory(uintptr(at))
+	err := m.headroom.shrink(func() error { return unix.MunmapPtr(at.raw(), uintptr(size)) })
+	if errors.Is(err, unix.ENOMEM) { // the range is still ours
+		nofork.Memory(uintptr(at), size)
+	}
+	return err
 }
 
 // createWithin makes a handle unless all handles together would exceed limit.
@@ -92,19 +107,29 @@ func (m *hostMemory) Map(at Ptr, size int64, h Handle) error {
 	if m.size(h) != size {
 		return errBadHandle
 	}
-	const flags = unix.MAP_SHARED | unix.MAP_FIXED | unix.MAP_POPULATE
-	if _, err := unix.MmapPtr(m.fd, int64(h), at.raw(), uintptr(size), unix.PROT_READ|unix.PROT_WRITE, flags); err != nil {
-		return fmt.Errorf("mapping %d bytes: %w; if memory is free, raise vm.max_map_count", size, err)
+	return m.mapFile(at, size, m.fd, h, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_POPULATE)
+}
+
+func (m *hostMemory) mapFile(at Ptr, size int64, fd int, h Handle, protection, flags int) error {
+	err := m.headroom.grow(func() error {
+		_, err := unix.MmapPtr(fd, int64(h), at.raw(), uintptr(size), protection, unix.MAP_SHARED|unix.MAP_FIXED|flags)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("mapping %d bytes: %w", size, err)
 	}
 	return nil
 }
 
 func (m *hostMemory) Unmap(at Ptr, size int64) error {
-	_, err := unix.MmapPtr(-1, 0, at.raw(), uintptr(size), unix.PROT_NONE, unbacked|unix.MAP_FIXED)
-	return err
+	return m.headroom.shrink(func() error {
+		_, err := unix.MmapPtr(-1, 0, at.raw(), uintptr(size), unix.PROT_NONE, unbacked|unix.MAP_FIXED)
+		return err
+	})
 }
 
 func (m *hostMemory) Close() (err error) {
+	m.headroom.release()
 	m.closing.Do(func() { err = unix.Close(m.fd) })
 	return err
 }

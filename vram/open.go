@@ -17,8 +17,11 @@ func Open(name string) (Device, error) {
 	switch name {
 	case "", "auto":
 		dev, err := openCUDA(cuda.Library, 0)
-		if errors.Is(err, cuda.ErrNoDriver) {
-			return openHost()
+		switch {
+		case errors.Is(err, cuda.ErrBroken):
+			return openHost(err)
+		case errors.Is(err, cuda.ErrNoDriver):
+			return openHost(nil)
 		}
 		return dev, err
 	case "cuda":
@@ -26,7 +29,7 @@ func Open(name string) (Device, error) {
 	case "sim":
 		return NewSim(SimOptions{})
 	case "none":
-		return openHost()
+		return openHost(nil)
 	}
 	number, isCUDA := strings.CutPrefix(name, "cuda:")
 	ordinal, err := strconv.ParseUint(number, 10, 16)
@@ -40,7 +43,7 @@ func Open(name string) (Device, error) {
 func OpenLike(other Info) (Device, error) {
 	switch other.Name {
 	case "none":
-		return openHost()
+		return openHost(nil)
 	case "sim":
 		return NewSim(SimOptions{Granule: other.Granule})
 	}

@@ -7,6 +7,8 @@ import (
 	"sync"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tierstore/tierstore/internal/nofork"
 )
 
 // sharing is how a device's memory crosses to another process.
@@ -68,6 +70,7 @@ func (s *hostSharing) adopt(f *os.File, offset int64) (Handle, error) {
 		if err != nil {
 			return 0, err
 		}
+		nofork.Descriptor(fd)
 		s.foreign = os.NewFile(uintptr(fd), f.Name())
 	}
 	s.adopted++
@@ -77,8 +80,7 @@ func (s *hostSharing) adopt(f *os.File, offset int64) (Handle, error) {
 func (s *hostSharing) mapReadOnly(at Ptr, size int64, h Handle) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_, err := unix.MmapPtr(int(s.foreign.Fd()), int64(h), at.raw(), uintptr(size), unix.PROT_READ, unix.MAP_SHARED|unix.MAP_FIXED)
-	return err
+	return s.mapFile(at, size, int(s.foreign.Fd()), h, unix.PROT_READ, 0)
 }
 
 func (s *hostSharing) abandon(Handle) (err error) {

@@ -112,8 +112,11 @@ func (s *sim) Unreserve(at Ptr, size int64) error {
 		if !s.reserved[at] {
 			return errInvalid
 		}
+		if err := s.mem.Unreserve(at, size); err != nil {
+			return err
+		}
 		delete(s.reserved, at)
-		return s.mem.Unreserve(at, size)
+		return nil
 	})
 }
 
@@ -174,9 +177,12 @@ func (s *sim) Unmap(at Ptr, size int64) error {
 		if !mapped || s.mem.size(h) != size {
 			return errInvalid
 		}
+		if err := s.mem.Unmap(at, size); err != nil {
+			return err
+		}
 		delete(s.mappings, at)
 		s.mapCount[h]--
-		return s.mem.Unmap(at, size)
+		return nil
 	})
 }
 

@@ -1,12 +1,12 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/internal/sysinfo"
-	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -22,21 +22,20 @@ type storeOptions struct {
 	Socket    socket `json:"socket"`
 }
 
-var readModes = map[string]nvme.Mode{"": nvme.Auto, "nomap": nvme.NoMap, "auto": nvme.Auto, "buffered": nvme.Buffered}
-
-// tiered leaves out the trace, and a VRAM budget that is a share of the device.
+// tiered leaves out a VRAM budget that is a share of the device, and the trace, whose path it resolves in o.
 func (o *storeOptions) tiered() (tiered.Options, error) {
-	reads, ok := readModes[o.Reads]
-	if !ok {
-		return tiered.Options{}, badArgument(`reads is %q; use "nomap", "auto" or "buffered"`, o.Reads)
+	reads, err := settings.ParseReads(cmp.Or(o.Reads, "auto"))
+	if err != nil {
+		return tiered.Options{}, badArgument("reads is %q; %w", o.Reads, err)
 	}
-	if o.CacheSize.Percent > 0 {
-		return tiered.Options{}, badArgument(`cache_size cannot be a percentage; give a size such as "100GiB"`)
-	}
-	ram, err := o.ram()
+	r, err := settings.Written{
+		VRAM: size.Size(o.VRAM), RAM: size.Size(o.RAM), CacheSize: size.Size(o.CacheSize),
+		CacheDir: o.CacheDir, Socket: string(o.Socket), Trace: o.Trace,
+	}.Resolve(nil)
+	o.Trace = r.Trace
 	return tiered.Options{
-		Device: o.Device, VRAM: o.VRAM.Bytes, RAM: ram, Reads: reads, Socket: string(o.Socket),
-		Pack: o.Pack, CacheDir: o.CacheDir, CacheSize: o.CacheSize.Bytes,
+		Device: o.Device, VRAM: r.VRAM, RAM: r.RAM, Reads: reads, Socket: r.Socket,
+		Pack: o.Pack, CacheDir: r.CacheDir, CacheSize: r.CacheSize,
 	}, err
 }
 
@@ -59,17 +58,13 @@ type budgets struct {
 }
 
 func (b *budgets) vram(dev vram.Device) (int64, error) {
-	return size.Size(b.VRAM).Budget(func() (int64, error) {
-		_, total, err := dev.Memory()
-		return total, err
-	})
+	r, err := settings.Written{VRAM: size.Size(b.VRAM)}.Resolve(dev)
+	return r.VRAM, err
 }
 
 func (b *budgets) ram() (int64, error) {
-	return size.Size(b.RAM).Budget(func() (int64, error) {
-		mem, err := sysinfo.Memory()
-		return mem.Total, err
-	})
+	r, err := settings.Written{RAM: size.Size(b.RAM)}.Resolve(nil)
+	return r.RAM, err
 }
 
 // amount is a number of bytes, or a string such as "8GiB" or "50%". Zero means that none was given.
@@ -85,10 +80,7 @@ func (a *amount) UnmarshalJSON(data []byte) error {
 			return err
 		}
 	}
-	parsed, err := size.Parse(text)
-	if err == nil && parsed == (size.Size{}) {
-		return errors.New("a size of zero holds nothing; leave it out for the default")
-	}
+	parsed, err := settings.ParseBudget(text)
 	*a = amount(parsed)
 	return err
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/tierstore/tierstore/bench"
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
+	"github.com/tierstore/tierstore/internal/output"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -45,6 +47,7 @@ drops the model's files from the page cache.`,
 				return err
 			}
 			defer func() { err = errors.Join(err, opts.Device.Close()) }()
+			con.warn(settings.DeviceWarnings(opts.Device)...)
 			if len(args) > 0 {
 				opts.Path = args[0]
 			} else if !opts.Device.Info().Host {
@@ -57,10 +60,11 @@ drops the model's files from the page cache.`,
 					return err
 				}
 			}
-			opts.CacheDir = flags.cache.dir
-			if opts.CacheSize, err = flags.cache.limitBytes(); err != nil {
+			cache, err := flags.cache.options()
+			if err != nil {
 				return err
 			}
+			opts.CacheDir, opts.CacheSize = cache.Dir, cache.Limit
 			opts.Progress = func(name string) { con.notef("measuring %s on %s", name, opts.Device.Info().Name) }
 			report, err := bench.Run(cmd.Context(), opts)
 			if err != nil {
@@ -102,8 +106,9 @@ func writeBenchModel(con *console, dev vram.Device, dir string) (string, error) 
 }
 
 func writeReference(con *console, dir string) error {
-	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
-		return fmt.Errorf("%s is not empty; name a new folder", text.Safe(dir))
+	dir, err := output.Folder(dir)
+	if err != nil {
+		return err
 	}
 	if err := synth.Reference().Write(dir); err != nil {
 		return err

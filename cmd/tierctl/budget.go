@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/internal/settings"
 )
 
 func budgetCommand(con *console) *cobra.Command {
@@ -18,7 +19,7 @@ func budgetCommand(con *console) *cobra.Command {
 	}
 	// Only the store knows what a percentage is of.
 	asText := func(text string) (string, error) {
-		_, err := parseBudget(text)
+		_, err := settings.ParseBudget(text)
 		return text, err
 	}
 	define(cmd, &params.VRAM, asText, "vram SIZE", "the new VRAM budget, such as 20GiB, or 50% of the device")

@@ -146,11 +146,11 @@ type cachePruned struct {
 }
 
 func pruneCache(ctx context.Context, cache *nvme.Cache, flags *cacheFlags) (report, error) {
-	keep, err := flags.limitBytes()
+	opts, err := flags.options()
 	if err != nil {
 		return nil, err
 	}
-	pruned, err := cache.Prune(ctx, keep)
+	pruned, err := cache.Prune(ctx, opts.Limit)
 	if err != nil {
 		return nil, err
 	}

@@ -4,6 +4,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/origin/remote"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
@@ -17,16 +18,12 @@ type cacheFlags struct {
 
 func (f *cacheFlags) define(cmd *cobra.Command) {
 	cmd.Flags().StringVar(&f.dir, "cache-dir", "", "the cache `FOLDER` (default $TIERSTORE_CACHE_DIR, else ~/.cache/tierstore)")
-	define(cmd, &f.limit, parseBudget, "cache-size SIZE", "limit of the cache folder, such as 500GiB, or 20% of its disk (default up to 50%)")
-}
-
-func (f *cacheFlags) limitBytes() (int64, error) {
-	return resolve(f.limit, "--cache-size", nvme.NewCache(nvme.CacheOptions{Dir: f.dir}, stats.New(nil)).DiskSize)
+	define(cmd, &f.limit, settings.ParseBudget, "cache-size SIZE", "limit of the cache folder, such as 500GiB, or 20% of its disk (default up to 50%)")
 }
 
 func (f *cacheFlags) options() (nvme.CacheOptions, error) {
-	limit, err := f.limitBytes()
-	return nvme.CacheOptions{Dir: f.dir, Limit: limit}, err
+	r, err := settings.Written{CacheDir: f.dir, CacheSize: f.limit}.Resolve(nil)
+	return nvme.CacheOptions{Dir: r.CacheDir, Limit: r.CacheSize}, err
 }
 
 // reading returns how a command without a store reads a checkpoint.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -16,18 +17,18 @@ import (
 	"github.com/tierstore/tierstore/internal/text"
 )
 
-// settings are flags, by name, that the environment and a config file can set too.
+// flagSettings are flags, by name, that the environment and a config file can set too.
 // Each source fills in only what is not set yet, so the first one applied wins.
-type settings map[string]*pflag.Flag
+type flagSettings map[string]*pflag.Flag
 
-func settingsOf(flags *pflag.FlagSet) settings {
-	s := settings{}
+func settingsOf(flags *pflag.FlagSet) flagSettings {
+	s := flagSettings{}
 	flags.VisitAll(func(f *pflag.Flag) { s[f.Name] = f })
 	delete(s, "help")
 	return s
 }
 
-func (s settings) fill(name, value string) error {
+func (s flagSettings) fill(name, value string) error {
 	f := s[name]
 	if f.Changed {
 		return nil
@@ -40,11 +41,11 @@ func (s settings) fill(name, value string) error {
 	if err != nil && f.Value.Type() == "bool" {
 		return errors.New("use true or false")
 	}
-	return err
+	return cmp.Or(err, expandFlag(f))
 }
 
 // applyEnvironment reads --log-stats from TIERSTORE_LOG_STATS, and so on.
-func (s settings) applyEnvironment() error {
+func (s flagSettings) applyEnvironment() error {
 	for _, name := range sortedKeys(s) {
 		variable := "TIERSTORE_" + strings.ToUpper(strings.ReplaceAll(name, "-", "_"))
 		if value := os.Getenv(variable); strings.TrimSpace(value) != "" {
@@ -57,7 +58,7 @@ func (s settings) applyEnvironment() error {
 }
 
 // applyFile reads a TOML file whose keys are the flags' names, and returns its [[models]].
-func (s settings) applyFile(path string) (models []map[string]any, err error) {
+func (s flagSettings) applyFile(path string) (models []map[string]any, err error) {
 	file, err := readTOML(path)
 	if err != nil {
 		return nil, err

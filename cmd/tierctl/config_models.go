@@ -3,6 +3,8 @@ package main
 import (
 	"errors"
 	"fmt"
+
+	"github.com/tierstore/tierstore/internal/home"
 )
 
 // modelConfig is a model to load at the start.
@@ -34,7 +36,7 @@ func modelTables(value any) (tables []map[string]any, err error) {
 }
 
 // parseModel returns m with what a [[models]] table says.
-func (s settings) parseModel(m modelConfig, table map[string]any) (modelConfig, error) {
+func (s flagSettings) parseModel(m modelConfig, table map[string]any) (modelConfig, error) {
 	setters := map[string]func(any) error{
 		"path":     setter(&m.path, "text in quotes"),
 		"name":     setter(&m.name, "text in quotes"),
@@ -57,7 +59,9 @@ func (s settings) parseModel(m modelConfig, table map[string]any) (modelConfig, 
 	if m.path == "" {
 		return m, errors.New(`it has no path; add path = "..."`)
 	}
-	return m, nil
+	var err error
+	m.path, err = home.Expand(m.path)
+	return m, err
 }
 
 func setter[T any](dst *T, kind string) func(any) error {

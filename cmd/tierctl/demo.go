@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -59,6 +60,7 @@ func openDemoDevice(con *console, name string) (vram.Device, error) {
 	case !dev.Info().Host:
 		return dev, nil
 	default:
+		con.warn(settings.DeviceWarnings(dev)...)
 		if err := dev.Close(); err != nil {
 			return nil, err
 		}

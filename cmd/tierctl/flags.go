@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/nvme"
 )
 
 // value is a flag that parses and checks its text at once, so that a bad one is a usage error.
@@ -50,33 +49,12 @@ func parseDevice(text string) (string, error) {
 	return "", errors.New("use auto, cuda:N, sim or none")
 }
 
-// parseBudget refuses zero, which the store would take for "use the default".
-func parseBudget(text string) (size.Size, error) {
-	s, err := size.Parse(text)
-	if err == nil && s == (size.Size{}) {
-		err = errors.New("a budget must be above zero; leave the flag out for the default")
-	}
-	return s, err
-}
-
 func parseRate(text string) (int64, error) {
 	rate, err := size.ParseRate(text)
 	if err == nil && rate == 0 {
 		err = errors.New("a rate must be above zero, such as 25GB/s")
 	}
 	return rate, err
-}
-
-func parseReads(text string) (nvme.Mode, error) {
-	switch text {
-	case "auto":
-		return nvme.Auto, nil
-	case "nomap":
-		return nvme.NoMap, nil
-	case "buffered":
-		return nvme.Buffered, nil
-	}
-	return 0, errors.New("use auto, nomap or buffered")
 }
 
 func parseDuration(text string) (time.Duration, error) {

@@ -24,10 +24,11 @@ lend. It reads no weights and opens no device. With --json it lists everything.`
 		Example: "  tierctl inspect /models/llama --tensors",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			opts := tiered.Options{CacheDir: cache.dir, Logger: con.logger()}
-			if opts.CacheSize, err = cache.limitBytes(); err != nil {
+			folder, err := cache.options()
+			if err != nil {
 				return err
 			}
+			opts := tiered.Options{CacheDir: folder.Dir, CacheSize: folder.Limit, Logger: con.logger()}
 			if r.Info, err = tiered.InspectWith(cmd.Context(), args[0], opts); err != nil {
 				return err
 			}

@@ -12,6 +12,7 @@ import (
 	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/probe"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
@@ -46,8 +47,8 @@ most passes a second. With --vram in bytes it needs no GPU.`,
 		},
 	}
 	f.defineDevice(cmd, "auto (a GPU if there is one or --vram is given, else none), cuda:N, sim or none (default auto)")
-	define(cmd, &f.vram, parseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
-	define(cmd, &f.ram, parseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
+	define(cmd, &f.vram, settings.ParseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
+	define(cmd, &f.ram, settings.ParseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
 	define(cmd, &f.link, parseRate, "link RATE", "speed of the link from RAM to the GPU, such as 25GB/s")
 	define(cmd, &f.disk, parseRate, "disk RATE", "speed of the disk, such as 3GB/s")
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, which stands for --link")
@@ -116,6 +117,7 @@ func (f *planFlags) target(con *console, r *planReport) (device vram.Info, err e
 	}
 	defer func() { err = errors.Join(err, dev.Close()) }()
 	if device = dev.Info(); device.Host && f.automatic() && f.vram.Percent > 0 {
+		con.warn(settings.DeviceWarnings(dev)...)
 		return device, fmt.Errorf("there is no GPU to take %s of; give --vram in bytes, such as 24GiB", f.vram)
 	}
 	err = flags.withStoreOn(con, dev, func(store *tiered.Store) error {
@@ -129,6 +131,9 @@ func (f *planFlags) target(con *console, r *planReport) (device vram.Info, err e
 		}
 		if _, err := cuda.Load(cuda.Library); err != nil {
 			r.Absent, device.Model = true, "there is no GPU here, so this plans for one"
+			if errors.Is(err, cuda.ErrBroken) {
+				con.warn(err.Error())
+			}
 		}
 	}
 	return device, err

@@ -31,8 +31,8 @@ func execute(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 
 	// Cobra's errors have no type, so tell them by when they come: before the command starts.
 	started := false
-	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error {
-		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups())
+	root.PersistentPreRunE = func(cmd *cobra.Command, args []string) error {
+		err := errors.Join(cmd.ValidateRequiredFlags(), cmd.ValidateFlagGroups(), expandPaths(cmd, args))
 		started = err == nil
 		return err
 	}

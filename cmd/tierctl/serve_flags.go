@@ -58,7 +58,7 @@ func (f *serveFlags) complete(cmd *cobra.Command, paths []string) error {
 	return nil
 }
 
-func (f *serveFlags) readConfig(s settings) error {
+func (f *serveFlags) readConfig(s flagSettings) error {
 	tables, err := s.applyFile(f.config)
 	if err != nil {
 		return err

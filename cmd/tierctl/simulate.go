@@ -72,6 +72,10 @@ func (f *simulateFlags) check(path string) error {
 		return usagef("--svg needs a file, since the report takes standard output")
 	case sameFile(path, f.svg):
 		return usagef("--svg would overwrite the trace; name another file")
+	case f.svg != "":
+		if err := picture.Check(f.svg); err != nil { // before a replay that may take long
+			return fmt.Errorf("cannot write the picture: %w", err)
+		}
 	}
 	return nil
 }

@@ -1,20 +1,28 @@
 package main
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
-	"os"
+	"io"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/tierstore/tierstore/internal/output"
 	"github.com/tierstore/tierstore/internal/replay"
 	"github.com/tierstore/tierstore/internal/size"
 )
 
 // curveSteps is how many equal steps a curve takes through its range.
 const curveSteps = 16
+
+var picture = output.Kind{Name: "an SVG picture", Starts: func(src io.Reader) bool {
+	const tag = "<svg"
+	head, _ := bufio.NewReader(src).Peek(len(tag))
+	return string(head) == tag
+}}
 
 // budgetRange is the value of --svg-range. A zero end stands for its default.
 type budgetRange struct{ from, to size.Size }
@@ -68,7 +76,7 @@ func (f *simulateFlags) draw(ctx context.Context, con *console, t *replay.Trace,
 	if r.Point != nil {
 		chart.Mark = r.Budget
 	}
-	if err := os.WriteFile(f.svg, chart.SVG(), 0o666); err != nil {
+	if err := picture.WriteFile(f.svg, chart.SVG()); err != nil {
 		return fmt.Errorf("cannot write the picture: %w", err)
 	}
 	r.SVG = f.svg

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,8 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/forecast"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/tiered"
@@ -37,9 +36,9 @@ type storeFlags struct {
 
 func (f *storeFlags) define(cmd *cobra.Command) {
 	f.defineDevice(cmd, "auto (cuda:0 where a driver answers, else none), cuda:N, sim or none (default auto)")
-	define(cmd, &f.vram, parseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
-	define(cmd, &f.ram, parseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
-	define(cmd, &f.reads, parseReads, "reads MODE", "how files are read: auto, nomap or buffered (default auto)", "auto", "nomap", "buffered")
+	define(cmd, &f.vram, settings.ParseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
+	define(cmd, &f.ram, settings.ParseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
+	define(cmd, &f.reads, settings.ParseReads, "reads MODE", "how files are read: auto, nomap or buffered (default auto)", "auto", "nomap", "buffered")
 	f.definePack(cmd, "move BF16 weights packed, and pack what the cache folder lacks")
 	cmd.Flags().StringVar(&f.trace, "trace", "", "record a trace for simulate in `FILE`")
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, such as 25GB/s (default unlimited)")
@@ -107,27 +106,12 @@ func (f *storeFlags) options(con *console, dev vram.Device) (tiered.Options, err
 	if dev.Info().Host && f.vram != (size.Size{}) {
 		con.warn("--vram has no effect on the device none, where weights stay in RAM")
 	}
-	vramBytes, vramErr := resolve(f.vram, "--vram", func() (int64, error) {
-		_, total, err := dev.Memory()
-		return total, err
-	})
-	ramBytes, ramErr := resolve(f.ram, "--ram", func() (int64, error) {
-		mem, err := sysinfo.Memory()
-		return mem.Total, err
-	})
-	cacheBytes, cacheErr := f.cache.limitBytes()
+	r, err := settings.Written{
+		VRAM: f.vram, RAM: f.ram, CacheSize: f.cache.limit, CacheDir: f.cache.dir, Socket: f.socket,
+	}.Resolve(dev)
 	return tiered.Options{
-		Backend: dev, VRAM: vramBytes, RAM: ramBytes, Reads: f.reads,
-		Pack: f.pack, CacheDir: f.cache.dir, CacheSize: cacheBytes,
-		Logger: con.logger(), LogEvery: f.logEvery, Socket: f.socket, SocketGroup: f.socketGroup,
-	}, cmp.Or(vramErr, ramErr, cacheErr)
-}
-
-// resolve returns a flag's budget in bytes.
-func resolve(budget size.Size, flag string, total func() (int64, error)) (int64, error) {
-	bytes, err := budget.Budget(total)
-	if err != nil {
-		return 0, fmt.Errorf("%s: %w", flag, err)
-	}
-	return bytes, nil
+		Backend: dev, VRAM: r.VRAM, RAM: r.RAM, Reads: f.reads,
+		Pack: f.pack, CacheDir: r.CacheDir, CacheSize: r.CacheSize,
+		Logger: con.logger(), LogEvery: f.logEvery, Socket: r.Socket, SocketGroup: f.socketGroup,
+	}, err
 }

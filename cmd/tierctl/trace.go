@@ -63,8 +63,11 @@ func (c *client) startTrace(ctx context.Context, path string) (*os.File, error) 
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		path = target
 	}
-	if info, err := os.Lstat(path); err == nil && (!info.Mode().IsRegular() || info.Size() > 0 && !trace.IsAt(path)) {
-		return nil, fmt.Errorf("%s %w; name another file", path, trace.ErrForeign)
+	if err := trace.Output.Check(path); err != nil {
+		return nil, err
+	}
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() { // the rename would replace it
+		return nil, trace.Output.Foreign(path)
 	}
 	file, err := os.CreateTemp(filepath.Dir(path), ".trace-")
 	if err != nil {

@@ -10,6 +10,9 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tierstore/tierstore/internal/nofork"
+	"github.com/tierstore/tierstore/internal/output"
 )
 
 // maxPath is what a sockaddr_un holds besides the closing zero.
@@ -54,9 +57,15 @@ func claim(path string) (*socketFile, error) {
 	return file, nil
 }
 
+var lockFile = output.Kind{Name: "a lock file"}
+
 // lockPath keeps two servers from both finding a file stale, and one from removing the other's new socket.
+// Since unlock removes the file, a child that was forked meanwhile holds a lock that nobody asks for.
 func lockPath(path string) (unlock func(), err error) {
 	name := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".lock")
+	if err := lockFile.Check(name); errors.Is(err, output.ErrForeign) { // unlock removes it
+		return nil, fmt.Errorf("making the socket %s: %w", path, err)
+	}
 	for {
 		lock, err := os.OpenFile(name, os.O_RDWR|os.O_CREATE|unix.O_NOFOLLOW, 0o600)
 		if err != nil {
@@ -120,6 +129,7 @@ func bind(path string) (*socketFile, error) {
 	if err != nil {
 		return nil, err
 	}
+	nofork.Descriptor(fd)
 	socket := os.NewFile(uintptr(fd), path)
 	defer socket.Close()
 	_ = socket.Chmod(0o600) // a sandbox may refuse
@@ -140,7 +150,18 @@ func bind(path string) (*socketFile, error) {
 	if err != nil {
 		return nil, errors.Join(err, os.Remove(path))
 	}
-	return &socketFile{listener.(*net.UnixListener), path, made}, nil
+	file := &socketFile{listener.(*net.UnixListener), path, made}
+	nofork.Conn(file) // or a worker that outlives this process would keep the next server out
+	return file, nil
+}
+
+// AcceptUnix keeps the connection from forked children, so that the client sees this process end.
+func (s *socketFile) AcceptUnix() (*net.UnixConn, error) {
+	socket, err := s.UnixListener.AcceptUnix()
+	if err == nil {
+		nofork.Conn(socket)
+	}
+	return socket, err
 }
 
 // Close removes the file first: while the listener lives, no other server replaces it.

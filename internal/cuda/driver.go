@@ -9,7 +9,9 @@ package cuda
 
 /*
 #cgo LDFLAGS: -ldl
+#include <errno.h>
 #include <stdlib.h>
+#include <string.h>
 #include "driver.h"
 */
 import "C"
@@ -17,6 +19,7 @@ import "C"
 import (
 	"errors"
 	"fmt"
+	"strings"
 	"unsafe"
 
 	"github.com/tierstore/tierstore/internal/health"
@@ -28,11 +31,23 @@ const Library = "libcuda.so.1"
 // ErrNoDriver means that the driver cannot be loaded or finds no device.
 var ErrNoDriver = errors.New("no CUDA driver answers")
 
+// ErrBroken is matched too if a driver is installed, and fails for another reason than having no device.
+var ErrBroken = errors.New("the one installed does not work")
+
 // Results of the driver that callers tell apart.
 const (
 	OutOfMemory        = 2
 	CaptureUnsupported = 900
 	CaptureImplicit    = 906 // the default stream, while a blocking stream is capturing
+)
+
+// Results of cuInit.
+const (
+	stubLibrary       = 34
+	noDevice          = 100
+	systemNotReady    = 802
+	driverMismatch    = 803
+	compatUnsupported = 804
 )
 
 // Error is a failed driver call.
@@ -61,14 +76,38 @@ func Load(library string) (*Driver, error) {
 	var why [512]C.char
 	d := &Driver{c: C.ts_load(name, &why[0], C.size_t(len(why))), Registry: &health.Process}
 	if d.c == nil {
-		return nil, fmt.Errorf("%w: %s", ErrNoDriver, C.GoString(&why[0]))
+		return nil, loadFailure(library, C.GoString(&why[0]))
 	}
 	r := C.ts_init(d.c)
 	if err := d.failure(r); err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrNoDriver, err)
+		return nil, initFailure(int(r.code), err)
 	}
 	d.Devices, d.Version = int(r.value), int(r.extra)
 	return d, nil
+}
+
+// loadFailure tells a library that is absent from one that is damaged, too old, or lacks another.
+func loadFailure(library, why string) error {
+	absent := C.GoString(C.strerror(C.ENOENT)) // in the loader's language
+	if strings.Contains(why, library+": ") && strings.HasSuffix(why, absent) {
+		return fmt.Errorf("%w: %s", ErrNoDriver, why)
+	}
+	return fmt.Errorf("%w: %w: %s; update or reinstall NVIDIA's driver", ErrNoDriver, ErrBroken, why)
+}
+
+func initFailure(code int, err error) error {
+	remedy := "see what nvidia-smi and dmesg say"
+	switch code {
+	case noDevice:
+		return fmt.Errorf("%w: %w", ErrNoDriver, err)
+	case stubLibrary:
+		remedy = "take the toolkit's stubs folder out of LD_LIBRARY_PATH"
+	case systemNotReady:
+		remedy = "on a machine with NVSwitch, start nvidia-fabricmanager"
+	case driverMismatch, compatUnsupported:
+		remedy = "make " + Library + " match the kernel's module: reboot after an update, or take a compat folder out of the loader's path"
+	}
+	return fmt.Errorf("%w: %w: %w, code %d; %s", ErrNoDriver, ErrBroken, err, code, remedy)
 }
 
 // Current returns the calling thread's context, or zero if it has none.

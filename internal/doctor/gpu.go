@@ -21,6 +21,9 @@ const (
 // checkDriver checks the driver, and each device that it shows.
 func checkDriver(library string) []Check {
 	driver, err := cuda.Load(library)
+	if errors.Is(err, cuda.ErrBroken) {
+		return []Check{warning("driver", err.Error(), "mend the driver; until then, weights stay in RAM"), skipped("devices", "no working driver")}
+	}
 	if err != nil {
 		return []Check{
 			warning("driver", err.Error(),
