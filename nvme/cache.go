@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/tierstore/tierstore/internal/home"
 	"github.com/tierstore/tierstore/stats"
 )
 
@@ -81,6 +82,10 @@ func NewCache(opts CacheOptions, c *stats.Counters) *Cache {
 
 func cacheDir(dir string) (string, error) {
 	if dir = cmp.Or(dir, os.Getenv("TIERSTORE_CACHE_DIR")); dir != "" {
+		dir, err := home.Expand(dir)
+		if err != nil {
+			return "", err
+		}
 		return filepath.Abs(dir)
 	}
 	parent, err := os.UserCacheDir()

@@ -10,6 +10,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/internal/nofork"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -82,6 +83,7 @@ func (l *link) openStore(ctx context.Context, openLike func(vram.Info) (vram.Dev
 		return nil, err
 	}
 	defer theirs.Close()
+	nofork.Conn(ours)
 	l.lifeline = ours
 	if err := l.ask(ctx, wire.Borrow, nil, &l.lender, theirs); err != nil {
 		return nil, err

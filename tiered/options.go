@@ -116,7 +116,7 @@ func (o *Options) complete(dev vram.Device) error {
 }
 
 func (o *Options) cache() nvme.CacheOptions {
-	return nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads}
+	return nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads, Logger: o.Logger}
 }
 
 func checkRAM(budget int64) error {

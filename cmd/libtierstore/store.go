@@ -9,6 +9,8 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/tierstore/tierstore/internal/home"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/tiered"
 )
@@ -97,7 +99,11 @@ func goConnect(socket *C.const_char, out *handle) C.tierstore_status {
 		if err := required("store", out); err != nil {
 			return err
 		}
-		s, err := tiered.Connect(context.Background(), C.GoString(socket)) // NULL is the default
+		path, err := home.Expand(C.GoString(socket)) // NULL is the default
+		if err != nil {
+			return err
+		}
+		s, err := tiered.Connect(context.Background(), path)
 		if err == nil {
 			*out = handles.add(newStore(s))
 		}
@@ -110,7 +116,12 @@ func goClose(h handle) C.tierstore_status { return end[*store](h) }
 
 //export goStoreInfo
 func goStoreInfo(h handle, out **C.char) C.tierstore_status {
-	return with(h, func(s *store) error { return reply(out, map[string]string{"device": s.Device().Info().Name}) })
+	return with(h, func(s *store) error {
+		return reply(out, struct {
+			Device   string   `json:"device"`
+			Warnings []string `json:"warnings,omitempty"`
+		}{s.Device().Info().Name, settings.DeviceWarnings(s.Device())})
+	})
 }
 
 //export goStats

@@ -90,7 +90,7 @@ tierstore_status tierstore_connect(const char *socket, tierstore_store *store);
 // Frees everything. While leases are out it frees nothing, refuses new work, and
 // gives TIERSTORE_ERR_LEASED; call it again after their release.
 tierstore_status tierstore_close(tierstore_store store);
-// {"device": "cuda:0" | "sim" | "none"}
+// {"device": "cuda:0" | "sim" | "none", "warnings"}. Show the warnings, if any: they say why "auto" found no GPU.
 tierstore_status tierstore_store_info(tierstore_store store, char **json);
 tierstore_status tierstore_stats(tierstore_store store, char **json);
 // The budget of the tier that leases point into. It is cheap enough for every forward pass.

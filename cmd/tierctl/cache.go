@@ -23,6 +23,7 @@ func (f *cacheFlags) command(con *console, cmd *cobra.Command, run func(context.
 		if err != nil {
 			return err
 		}
+		opts.Logger = con.logger()
 		r, err := run(cmd.Context(), nvme.NewCache(opts, stats.New(nil)))
 		if err != nil {
 			return err

@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/stats"
@@ -46,6 +49,9 @@ func loadCommand(con *console) *cobra.Command {
 	cmd.Flags().IntVar(&params.Priority, "priority", 0, "weights of a lower priority are evicted first")
 	return onStore(cmd, func(ctx context.Context, c *client, args []string) (err error) {
 		if params.Path = args[0]; !origin.IsURL(args[0]) {
+			if _, err := os.Stat(args[0]); errors.Is(err, fs.ErrNotExist) && checkpoint.IsHubID(args[0]) {
+				return fmt.Errorf("%w; for the model on the hub, write hf://%s", err, args[0]) // the store would see only the absolute path
+			}
 			if params.Path, err = filepath.Abs(args[0]); err != nil {
 				return err
 			}

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/tierstore/tierstore/internal/nofork"
 )
 
 // cancelGrace is how long a cancelled call waits to hear whether it took effect.
@@ -60,6 +62,7 @@ func (d Dialer) Dial(ctx context.Context, path string) (*Client, error) {
 	case err != nil:
 		return nil, err
 	}
+	nofork.Conn(socket.(*net.UnixConn))
 	d.Limits, d.Logger = d.Limits.orDefaults(), cmp.Or(d.Logger, slog.Default())
 	c := &Client{
 		dialer: d, path: path, stopped: make(chan struct{}), waiting: map[uint64]chan *frame{},

@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/tierstore/tierstore/internal/home"
 )
 
 // Env names the variable that says which library to use: its file or its
@@ -28,7 +30,7 @@ type Need struct {
 // Find returns the first library that meets need. Unless [Env] is set it tries
 // what the process has loaded, the loader's path, the toolkit, and pip's packages.
 func Find(need Need) (*Library, error) {
-	switch place := os.Getenv(Env); place {
+	switch place, _ := home.Expand(os.Getenv(Env)); place { // without a home folder, the error shows the ~
 	case "":
 		return first(candidates, need)
 	case "off":

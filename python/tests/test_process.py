@@ -161,3 +161,11 @@ def test_files_are_mapped_only_while_a_fault_is_survivable(run_python, layers_fi
     before, after = map(int, run_python(script, layers_file).stdout.split())
     assert before > 0
     assert after == 0
+
+
+def test_a_broken_driver_is_a_warning(run_python, tmp_path, monkeypatch):
+    (tmp_path / "libcuda.so.1").write_text("not a library")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    result = run_python("import tierstore; print(tierstore.Store().device)")
+    assert result.stdout == "none\n"
+    assert "RuntimeWarning: going on without a GPU" in result.stderr

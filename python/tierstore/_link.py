@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -32,7 +33,10 @@ class Link:
 
     def __init__(self, handle: Handle, connected: bool) -> None:
         self._handle, self._connected = handle, connected
-        self.device: str = query(library().tierstore_store_info, handle)["device"]
+        info = query(library().tierstore_store_info, handle)
+        for warning in info.get("warnings", ()):
+            warnings.warn(warning, RuntimeWarning, stacklevel=3)
+        self.device: str = info["device"]
         self.closed = False
         self._gpu = int(self.device.removeprefix("cuda:")) if self.device.startswith("cuda:") else None
         self._dlpack_device = (_dlpack.CPU, 0) if self._gpu is None else (_dlpack.CUDA, self._gpu)
