@@ -130,8 +130,8 @@ func inPython() (paths []string) {
 		os.Getenv("VIRTUAL_ENV"), os.Getenv("CONDA_PREFIX"),
 		pythonPrefix(invoked), pythonPrefix(executable), pythonPrefix("python3"),
 	}
-	if home, err := os.UserHomeDir(); err == nil {
-		prefixes = append(prefixes, filepath.Join(home, ".local"))
+	if local, err := home.Expand("~/.local"); err == nil {
+		prefixes = append(prefixes, local)
 	}
 	const packages = "python3*/*-packages/" + pipFolders
 	for _, prefix := range prefixes {

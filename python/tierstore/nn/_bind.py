@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
-from .. import ArgumentError, CheckpointError, Store
+from .. import ArgumentError, Store
 from ._adapters import adapters
 from ._convert.origin import Origin
 from ._convert.recipe import Recipe
@@ -43,14 +43,6 @@ def opened(store: Store | None, **options: Any) -> Iterator[Store]:
     with contextlib.ExitStack() as on_failure:
         yield on_failure.enter_context(Store(**options))
         on_failure.pop_all()
-
-
-def unbound(source: str, faults: Sequence[str]) -> CheckpointError:
-    more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
-    return CheckpointError(
-        f"{source} does not fit the module: {'; '.join(sorted(faults)[:5])}{more}. "
-        "Check that the checkpoint was saved from this class and configuration"
-    )
 
 
 def bind(
