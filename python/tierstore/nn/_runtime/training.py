@@ -31,4 +31,4 @@ def bar_backward(output: torch.Tensor) -> Any:
     if not output.is_floating_point() or output.requires_grad:
         return output
     anchor = torch.empty(0, device="cpu", requires_grad=True)
-    return _NoBackward.apply(output, anchor)  # type: ignore[no-untyped-call]
+    return _NoBackward.apply(output, anchor)
