@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/tierstore/tierstore/internal/nvrtc"
 	"github.com/tierstore/tierstore/internal/nvrtc/nvrtctest"
@@ -73,8 +74,13 @@ func TestSignalsStillArriveAfterACompilation(t *testing.T) {
 		if err := syscall.Tgkill(os.Getpid(), syscall.Gettid(), sent); err != nil {
 			t.Fatal(err)
 		}
-		if got := <-caught; got != sent {
-			t.Errorf("sent %v, and caught %v", sent, got)
+		select {
+		case got := <-caught:
+			if got != sent {
+				t.Errorf("sent %v, and caught %v", sent, got)
+			}
+		case <-time.After(time.Minute):
+			t.Fatalf("%v was never caught", sent)
 		}
 	}
 }

@@ -4,4 +4,4 @@ set -eu
 cd "$(dirname "$0")/../.."
 export UPDATE_PINS=1
 go test -count=1 -run '^TestPinned' ./internal/pins ./cmd/tierctl
-"${PYTHON:-.venv/bin/python}" -m pytest -q python/tests/test_pins.py
+"${PYTHON:-.venvs/newest/bin/python}" -m pytest -q python/tests/test_pins.py

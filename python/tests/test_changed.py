@@ -61,7 +61,7 @@ def test_a_truncation_in_mid_read_is_no_signal_whenever_faulthandler_is_enabled(
                         assert got == want.tobytes()
                 except tierstore.ChangedError as error:
                     assert path in str(error), error
-                truncating.join()
+                truncating.join(timeout=60)
 
         for meanwhile in (lambda: None, faulthandler.enable, lambda: None, faulthandler.disable):
             race(meanwhile)

@@ -138,7 +138,7 @@ def test_a_lease_outlives_its_thread(model, layers):
     leases = []
     thread = threading.Thread(target=lambda: leases.append(model.acquire("layers.2")))
     thread.start()
-    thread.join()
+    thread.join(timeout=60)
     with leases.pop() as lease:
         assert torch.equal(lease["layers.2.w"].torch().cpu(), layers["layers.2.w"])
 

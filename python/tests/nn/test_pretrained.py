@@ -35,7 +35,7 @@ def test_random_models_match_with_half_the_weights(family, atol, saved, load, de
 def test_real_models_match_with_half_the_weights(name, cache):
     try:
         huggingface_hub.hf_hub_download(name, "model.safetensors")
-    except Exception as error:
+    except (huggingface_hub.errors.LocalEntryNotFoundError, huggingface_hub.errors.HfHubHTTPError) as error:
         pytest.skip(f"cannot download {name}: {error}")
     auto = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
     plain = aligned(auto.from_pretrained(name))

@@ -103,13 +103,13 @@ def test_sleep_and_wake(saved, load, device):
 def test_dropping_a_model_frees_it_at_once(family, saved, device):
     used = "vram_used_bytes" if device == "cuda" else "ram_used_bytes"
     with tierstore.Store(device) as store:
-        shared = tierstore.from_pretrained(saved(family, device), store=store)
-        alone = tierstore.from_pretrained(saved(family, device), device=device)
-        its_store = weakref.ref(alone.tierstore.store)
-        gc.collect()
         gc.disable()
         try:
+            shared = tierstore.from_pretrained(saved(family, device), store=store)
+            alone = tierstore.from_pretrained(saved(family, device), device=device)
+            its_store = weakref.ref(alone.tierstore.store)
             logits(shared, tokens(device))
+            greedy(alone, tokens(device))
             assert store.stats()[used] > 0
             del shared, alone
             assert store.stats()[used] == 0

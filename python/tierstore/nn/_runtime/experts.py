@@ -20,6 +20,7 @@ from torch import nn
 from ... import Group, Lease, UnsupportedError
 from ..._torch import borrow
 from .._compat import tree_leaves, tree_map_only
+from .cleanup import ensure
 from .guards import Method
 from .lender import NO_ROOM, Hold, Lender
 from .streamer import Streamer
@@ -91,26 +92,23 @@ class Mixture:
                 f"the router chose among {list(counts)}, but {self._weights[0].name} has only "
                 f"{len(self._names)} experts: expert parallelism is not supported"
             )
-        lender = self._lender
+        return self._lender.scoped(self._run, module, counts, args, kwargs)
+
+    def _run(self, module: nn.Module, counts: dict[int, int], args: Any, kwargs: dict[str, Any]) -> Any:
         parameters: dict[str, Any] = module._parameters
-        with lender.lock, torch.no_grad():
-            for name, binding in self._bindings.items():
-                if parameters[name] is not binding.placeholder:
-                    raise UnsupportedError(
-                        f"replacing {binding.weight.name} is not supported: its experts are streamed"
-                    )
-            self._counts, self._depth = counts, len(lender.holds)
-            try:
-                parameters.update(self._stacks)
-                if counts:
-                    self._hold_wave(min(counts))
+        for name, binding in self._bindings.items():
+            if parameters[name] is not binding.placeholder:
+                raise UnsupportedError(f"replacing {binding.weight.name} is not supported: its experts are streamed")
+        self._counts, self._depth = counts, self._lender.depth()
+
+        def run() -> Any:
+            parameters.update(self._stacks)
+            if counts:
+                self._hold_wave(min(counts))
+            with torch.no_grad():
                 return self._experts.run(module, args, kwargs, at_once=0 < len(counts) == len(self._wave))
-            finally:
-                try:
-                    self._end_call(parameters)
-                except BaseException:  # Ctrl-C must leave no stack in the module
-                    self._end_call(parameters)
-                    raise
+
+        return ensure(run, lambda: self._end_call(parameters))
 
     def _end_call(self, parameters: dict[str, Any]) -> None:
         for name, binding in self._bindings.items():
@@ -158,7 +156,7 @@ class Mixture:
         """Return a copy of an expert's matrix, which may outlive its wave, or None if it cannot be leased now."""
         if expert not in self._wave:
             # Leases end in order, so the wave stays while a later one is held.
-            if expert not in self._counts or self._lender.holds[-1] is not self._hold:
+            if expert not in self._counts or self._lender.depth() != self._depth + 1:
                 return None
             self._hold_wave(expert)
         return self._matrix(stack, expert).clone()

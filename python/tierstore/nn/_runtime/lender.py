@@ -47,7 +47,7 @@ class Lender:
         self.lock = threading.RLock()
         # Whether this thread holds the lock. Unlike a flag of our own, no interrupt leaves it wrong.
         self.is_entered: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
-        self.holds: list[Hold] = []
+        self._holds: list[Hold] = []
         self.shows_whole = False  # whether the modules have all their weights
         self._origin = origin
         self._layout: tuple[Plan, Sequence[Group]] = (Plan(), ())
@@ -102,11 +102,11 @@ class Lender:
     def scoped(self, work: Callable[..., T], *args: Any) -> T:
         """Do some work under the lock, and end every lease that it took, however it ends."""
         if self.is_entered():
-            depth = len(self.holds)
+            depth = len(self._holds)
             return ensure(lambda: work(*args), lambda: self.release(depth))
         try:
             with self.lock:
-                if self.holds:  # one interrupt came hard upon another
+                if self._holds:  # one interrupt came hard upon another
                     self.release(0)
                 return ensure(lambda: work(*args), lambda: self.release(0))
         except BaseException:
@@ -116,36 +116,36 @@ class Lender:
 
     def depth(self) -> int:
         """Return what to give `release`, to end the leases that are taken from now on."""
-        return len(self.holds)
+        return len(self._holds)
 
     def hold(self, groups: tuple[str, ...], experts: bool = False) -> Hold:
         """Lease groups until `release`, rebuilding a damaged entry if one is in the way."""
         self._refresh()
         try:
             try:
-                self.holds.append(Hold(groups, self._acquire(groups, experts), self.model))
+                self._holds.append(Hold(groups, self._acquire(groups, experts), self.model))
             except DamagedError:
                 self.open(*self._layout)
-                self.holds.append(Hold(groups, self._acquire(groups, experts), self.model))
+                self._holds.append(Hold(groups, self._acquire(groups, experts), self.model))
         except BaseException as error:
             # A lease on its way to the stack would live as long as the traceback, which a notebook keeps.
             traceback.clear_frames(error.__traceback__)
             raise
-        return self.holds[-1]
+        return self._holds[-1]
 
     def release(self, depth: int) -> None:
         """End all leases but the first `depth`."""
-        while len(self.holds) > depth:
-            hold = self.holds[-1]
+        while len(self._holds) > depth:
+            hold = self._holds[-1]
             if hold.swap:
                 self._end_swap(hold, hold.swap, hold.swap.end())
             hold.lease.release()
-            self.holds.pop()
+            self._holds.pop()
         self._retire()
 
     def show(self, hold: Hold, unit: Unit) -> None:
         """Put a lease's tensors in place of the unit's placeholders, until `hide` or `release`."""
-        if any(other.swap for other in self.holds):  # one unit calls another, and may share weights with it
+        if any(other.swap for other in self._holds):  # one unit calls another, and may share weights with it
             self._lend(hold)
             hold.swap = Swap([binding for binding in unit.bindings if not self._is_shown(binding.weight)])
         else:
@@ -194,7 +194,7 @@ class Lender:
             self.open(*self._layout)
 
     def _is_shown(self, weight: Weight) -> bool:
-        return any(hold.swap and weight in hold.swap.loans for hold in self.holds)
+        return any(hold.swap and weight in hold.swap.loans for hold in self._holds)
 
     def _lend(self, hold: Hold) -> None:
         """Point the loans of a lease's weights at its memory."""
@@ -231,7 +231,7 @@ class Lender:
                 selection = self._selections[groups] = self.model.select(*groups)
             return selection.acquire()
         except BusyError:
-            if not self.holds or any(hold.model is not self.model for hold in self.holds):
+            if not self._holds or any(hold.model is not self.model for hold in self._holds):
                 raise
             return self._step_aside(groups)
 
@@ -240,18 +240,18 @@ class Lender:
 
         Only dense groups are held while more is asked for, and they come back where they were.
         """
-        everything = dict.fromkeys([*(g for hold in self.holds for g in hold.groups), *groups])
-        for hold in self.holds:
+        everything = dict.fromkeys([*(g for hold in self._holds for g in hold.groups), *groups])
+        for hold in self._holds:
             hold.lease.release()
         with contextlib.ExitStack() as together:
             try:
                 together.enter_context(self.model.acquire(*everything))
             finally:
-                for hold in self.holds:
+                for hold in self._holds:
                     hold.lease = self.model.acquire(*hold.groups)
             return self.model.acquire(*groups)
 
     def _retire(self) -> None:
-        while len(self._models) > 1 and not self.holds:
+        while len(self._models) > 1 and not self._holds:
             self._models[0].__exit__()  # a kept view may still hold it
             del self._models[0]

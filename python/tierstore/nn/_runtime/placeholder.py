@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from ... import UnsupportedError
-from .._compat import disabled_torch_function, make_wrapper_subclass, schema, storage_id, tree_leaves, tree_map_only
+from .._compat import disabled_torch_function, make_wrapper_subclass, storage_id, tree_leaves, tree_map_only
+from .._writes import written_by
 from .lender import Lender
 from .training import no_training
 from .weight import Weight, outside_inference_mode, shares, written
@@ -153,12 +154,3 @@ class Placeholder(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"streamed({self.weight.name}, {tuple(self.shape)}, {self.dtype}, {self.device})"
-
-
-def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    """Yield the arguments that an operator writes to."""
-    if not schema(func).is_mutable:
-        return
-    for at, argument in enumerate(schema(func).arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            yield from tree_leaves(args[at] if at < len(args) else kwargs.get(argument.name))

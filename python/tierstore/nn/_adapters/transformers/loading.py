@@ -40,6 +40,8 @@ class Loading:
 
     def close(self) -> None:
         self._opened.close()
+        # The class from `through` refers to this, and only the cycle collector frees a class.
+        vars(self).clear()
 
     def _load(self, model: Any, paths: Any, load_config: Any) -> Any:
         files = self._opened.enter_context(self._store.load(self._path))
