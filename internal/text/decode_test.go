@@ -25,6 +25,11 @@ func TestDecode(t *testing.T) {
 			t.Errorf("Decode(%q) = %q", file, got)
 		}
 	}
+	for _, file := range files[2:] {
+		if got := Decode([]byte(file + "\n")); string(got) != want {
+			t.Errorf("Decode(%q) with a stray byte = %q", file, got)
+		}
+	}
 	for _, file := range []string{"", "{", "{\x00\x00\x00\x00\x00\x00\x00{}", "caf\xe9"} {
 		if got := Decode([]byte(file)); string(got) != file {
 			t.Errorf("Decode(%q) = %q, want no change", file, got)
