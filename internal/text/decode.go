@@ -3,11 +3,13 @@ package text
 import (
 	"bytes"
 	"encoding/binary"
+	"io"
 	"unicode/utf8"
 
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/encoding/unicode/utf32"
+	"golang.org/x/text/transform"
 )
 
 // headBytes is how much of a text's start tells its encoding.
@@ -22,6 +24,26 @@ func Decode(data []byte) []byte {
 		data, _ = enc.NewDecoder().Bytes(whole)  // what is malformed becomes U+FFFD, not an error
 	}
 	return bytes.TrimPrefix(data, []byte("\uFEFF"))
+}
+
+// NewReader returns the text in src as UTF-8. It knows the encodings that [Decode]
+// does, but leaves a byte-order mark in, as U+FEFF.
+func NewReader(src io.Reader) io.Reader { return transform.NewReader(src, new(streamDecoder)) }
+
+// streamDecoder becomes the decoder that its first bytes call for.
+type streamDecoder struct{ chosen transform.Transformer }
+
+func (d *streamDecoder) Reset() { d.chosen = nil }
+
+func (d *streamDecoder) Transform(dst, src []byte, atEOF bool) (nDst, nSrc int, err error) {
+	if d.chosen == nil {
+		if len(src) < headBytes && !atEOF {
+			return 0, 0, transform.ErrShortSrc
+		}
+		enc, _ := encodingOf(src)
+		d.chosen = enc.NewDecoder()
+	}
+	return d.chosen.Transform(dst, src, atEOF)
 }
 
 // encodingOf returns a text's encoding, and the bytes in one of its units.

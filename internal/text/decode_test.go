@@ -2,7 +2,10 @@ package text
 
 import (
 	"encoding/binary"
+	"io"
+	"strings"
 	"testing"
+	"testing/iotest"
 	"unicode/utf16"
 )
 
@@ -24,6 +27,9 @@ func TestDecode(t *testing.T) {
 		if got := Decode([]byte(file)); string(got) != want {
 			t.Errorf("Decode(%q) = %q", file, got)
 		}
+		if got := trickle(t, file); strings.TrimPrefix(got, "\uFEFF") != want {
+			t.Errorf("NewReader(%q) gives %q", file, got)
+		}
 	}
 	for _, file := range files[2:] {
 		if got := Decode([]byte(file + "\n")); string(got) != want {
@@ -34,5 +40,18 @@ func TestDecode(t *testing.T) {
 		if got := Decode([]byte(file)); string(got) != file {
 			t.Errorf("Decode(%q) = %q, want no change", file, got)
 		}
+		if got := trickle(t, file); got != file {
+			t.Errorf("NewReader(%q) gives %q, want no change", file, got)
+		}
 	}
+}
+
+// trickle decodes a file that arrives a byte at a time, as through a pipe it may.
+func trickle(t *testing.T, file string) string {
+	t.Helper()
+	got, err := io.ReadAll(NewReader(iotest.OneByteReader(strings.NewReader(file))))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(got)
 }

@@ -1,3 +1,3 @@
-// Package text handles text from untrusted files: [Decode] turns it into UTF-8,
-// and [Safe] makes it safe to print.
+// Package text handles text from untrusted files: [Decode] and [NewReader] turn it
+// into UTF-8, and [Safe] makes it safe to print.
 package text

@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+
+	"github.com/tierstore/tierstore/internal/text"
 )
 
 // Reader reads a trace as a stream.
@@ -18,7 +20,9 @@ type Reader struct {
 }
 
 // NewReader returns a reader of the trace in src.
-func NewReader(src io.Reader) *Reader { return &Reader{src: bufio.NewReaderSize(src, 64<<10)} }
+func NewReader(src io.Reader) *Reader {
+	return &Reader{src: bufio.NewReaderSize(text.NewReader(src), 64<<10)}
+}
 
 // Warnings returns the signs so far that the trace ends before the run did.
 func (r *Reader) Warnings() []string { return r.warnings }
@@ -26,16 +30,16 @@ func (r *Reader) Warnings() []string { return r.warnings }
 // Read returns the next record, or [io.EOF]. A fault in the trace is an [*Error].
 func (r *Reader) Read() (Record, error) {
 	for {
-		text, ended, err := r.readLine()
+		line, ended, err := r.readLine()
 		if err != nil {
 			return Record{}, err
 		}
-		if len(text) == 0 {
+		if len(line) == 0 {
 			continue
 		}
-		rec, err := parse(text)
+		rec, err := parse(line)
 		switch {
-		case err != nil && !ended && cutShort(text):
+		case err != nil && !ended && cutShort(line):
 			r.warn("is cut short, as when the recorder is killed, and was left out")
 		case err != nil:
 			return Record{}, &Error{r.line, err}
@@ -56,20 +60,20 @@ func (r *Reader) warn(what string) {
 }
 
 // readLine returns the next line, trimmed, and whether a newline ended it.
-func (r *Reader) readLine() (text []byte, ended bool, err error) {
+func (r *Reader) readLine() (line []byte, ended bool, err error) {
 	r.line++
 	r.buf = r.buf[:0]
 	for err = bufio.ErrBufferFull; errors.Is(err, bufio.ErrBufferFull); {
-		text, err = r.src.ReadSlice('\n')
-		if len(r.buf)+len(text) > maxLine {
+		line, err = r.src.ReadSlice('\n')
+		if len(r.buf)+len(line) > maxLine {
 			return nil, false, &Error{r.line, fmt.Errorf("it is longer than the limit of %d MiB; put each record on a line of its own", maxLine>>20)}
 		}
-		if need := len(r.buf) + len(text); need > cap(r.buf) { // append would grow a long line by quarters
+		if need := len(r.buf) + len(line); need > cap(r.buf) { // append would grow a long line by quarters
 			r.buf = append(make([]byte, 0, min(2*need, maxLine)), r.buf...)
 		}
-		r.buf = append(r.buf, text...)
+		r.buf = append(r.buf, line...)
 		if r.line == 1 {
-			if err := foreign(r.buf); err != nil {
+			if err := refuseCompressed(r.buf); err != nil {
 				return nil, false, &Error{r.line, err}
 			}
 		}
@@ -81,18 +85,10 @@ func (r *Reader) readLine() (text []byte, ended bool, err error) {
 	return bytes.TrimSpace(bytes.TrimPrefix(r.buf, []byte("\uFEFF"))), err == nil, nil
 }
 
-// foreign names the encodings that a trace is likely to be found in, from its first bytes.
-func foreign(head []byte) error {
+// refuseCompressed gives the command that unpacks a trace which starts with head.
+func refuseCompressed(head []byte) error {
 	starts := func(magic string) bool { return bytes.HasPrefix(head, []byte(magic)) }
 	switch {
-	case starts("\xff\xfe\x00\x00"), starts("\x00\x00\xfe\xff"):
-		return errors.New("the trace is UTF-32; convert it with iconv -f UTF-32 -t UTF-8")
-	case starts("\xff\xfe"), starts("\xfe\xff"):
-		return errors.New("the trace is UTF-16; convert it with iconv -f UTF-16 -t UTF-8")
-	case starts("{\x00"):
-		return errors.New("the trace is UTF-16; convert it with iconv -f UTF-16LE -t UTF-8")
-	case starts("\x00{"):
-		return errors.New("the trace is UTF-16; convert it with iconv -f UTF-16BE -t UTF-8")
 	case starts("\x1f\x8b"):
 		return errors.New("the trace is compressed; pipe it through gzip -dc")
 	case starts("\x28\xb5\x2f\xfd"):
@@ -101,8 +97,8 @@ func foreign(head []byte) error {
 	return nil
 }
 
-// cutShort reports whether text is the beginning of a JSON object.
-func cutShort(text []byte) bool {
-	err := json.NewDecoder(bytes.NewReader(text)).Decode(new(json.RawMessage))
-	return text[0] == '{' && errors.Is(err, io.ErrUnexpectedEOF)
+// cutShort reports whether line is the beginning of a JSON object.
+func cutShort(line []byte) bool {
+	err := json.NewDecoder(bytes.NewReader(line)).Decode(new(json.RawMessage))
+	return line[0] == '{' && errors.Is(err, io.ErrUnexpectedEOF)
 }

@@ -28,6 +28,11 @@ func readAll(src io.Reader) (records []Record, warnings []string, err error) {
 	}
 }
 
+// widen pads each character of an ASCII text, which makes it UTF-16 or UTF-32.
+func widen(ascii, before, after string) string {
+	return before + strings.Join(strings.Split(ascii, ""), after+before) + after
+}
+
 func TestSpellingChangesNothing(t *testing.T) {
 	want := []Record{
 		{Kind: Declare, Model: "m", Group: "m/layers.0", Bytes: 10},
@@ -36,6 +41,9 @@ func TestSpellingChangesNothing(t *testing.T) {
 	for name, text := range map[string]string{
 		"plain":           sample,
 		"byte-order mark": "\uFEFF" + sample,
+		"UTF-16":          "\xff\xfe" + widen(sample, "", "\x00"),
+		"UTF-16, no mark": widen(sample, "\x00", ""),
+		"UTF-32":          "\x00\x00\xfe\xff" + widen(sample, "\x00\x00\x00", ""),
 		"CRLF":            strings.ReplaceAll(sample, "\n", "\r\n"),
 		"blank lines":     "\n" + strings.ReplaceAll(sample, "\n", "\n \t\n"),
 		"no last newline": strings.TrimSpace(sample),
@@ -107,8 +115,7 @@ func TestFaultsNameLineAndCause(t *testing.T) {
 		wantFault(t, sample+"\n"+text+"\n", 4, cause)
 	}
 	wantFault(t, sample+`{"acquire": "whole, and wrong"}`, 3, "a list")
-	wantFault(t, "\xff\xfe{\x00", 1, "UTF-16")
-	wantFault(t, "\x00{\x00\"", 1, "UTF-16BE")
+	wantFault(t, widen(sample+"[1]\n", "", "\x00"), 3, "does not start a JSON object")
 	wantFault(t, "\x1f\x8b\x08", 1, "gzip")
 }
 
@@ -140,7 +147,7 @@ func FuzzReader(f *testing.F) {
 		if lines := strings.Count(text, "\n") + 1; err != nil && (!errors.As(err, &fault) || fault.Line > lines) {
 			t.Fatalf("an error without a line of the input: %v", err)
 		}
-		if err != nil {
+		if err != nil || strings.Contains(text, "\x00") { // UTF-16 and UTF-32 have wider newlines
 			return
 		}
 		again, _, err := readAll(strings.NewReader(strings.ReplaceAll(text, "\n", "\r\n\r\n")))
