@@ -1,33 +1,20 @@
 package main
 
 import (
-	"errors"
-	"net"
-	"os"
-	"time"
+	systemd "github.com/coreos/go-systemd/v22/daemon"
 
 	"github.com/tierstore/tierstore/internal/monitor"
 )
 
 // notifySystemd reports a phase as sd_notify(3) does, if systemd asked to hear.
 func notifySystemd(phase monitor.Phase) error {
-	socket := os.Getenv("NOTIFY_SOCKET")
-	if socket == "" {
-		return nil
-	}
 	message := "STATUS=" + string(phase)
 	switch phase {
 	case monitor.Ready:
-		message += "\nREADY=1"
+		message += "\n" + systemd.SdNotifyReady
 	case monitor.Draining:
-		message += "\nSTOPPING=1"
+		message += "\n" + systemd.SdNotifyStopping
 	}
-	conn, err := net.Dial("unixgram", socket)
-	if err != nil {
-		return err
-	}
-	if err = conn.SetDeadline(time.Now().Add(time.Second)); err == nil {
-		_, err = conn.Write([]byte(message))
-	}
-	return errors.Join(err, conn.Close())
+	_, err := systemd.SdNotify(false, message)
+	return err
 }
