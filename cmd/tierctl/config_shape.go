@@ -14,6 +14,8 @@ const (
 
 // checkShape refuses deep nesting and long keys before the TOML parser sees them:
 // it recurses without bound, and copies a key's whole path for each key below it.
+// No limit on the file's size would do instead: the cost is quadratic, and one
+// dotted key of 16 KiB takes the parser 900 MiB.
 func checkShape(toml string) error {
 	var (
 		depth, dots, key int // key is where the text that may be one starts
