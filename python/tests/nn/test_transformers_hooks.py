@@ -57,15 +57,17 @@ def test_generate_holds_its_model_and_nothing_else_does(family, saved, load, dev
 
 
 @pytest.mark.parametrize("share", [0.5, 3])
-@pytest.mark.parametrize("size", [300, 600])
+@pytest.mark.parametrize("size", [812, 1112])
 @pytest.mark.parametrize("tied", [True, False])
 def test_resizing_the_vocabulary(tied, size, share, tmp_path, load, device):
-    build(config_of("llama", device, tie_word_embeddings=tied)).save_pretrained(tmp_path / "m")
+    # transformers draws new rows from the covariance of the old, which is singular unless they outnumber the columns.
+    build(config_of("llama", device, vocab_size=1024, tie_word_embeddings=tied)).save_pretrained(tmp_path / "m")
     model, plain = load(tmp_path / "m", share=share)
     logits(model, tokens(device))
     for each in (model, plain):
         torch.manual_seed(2)
         each.resize_token_embeddings(size)
+    assert all(parameter.isfinite().all() for parameter in plain.parameters())
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
     assert_same(model, plain, size - tokens(device))
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0, check_device=False)
