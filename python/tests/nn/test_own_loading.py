@@ -1,6 +1,7 @@
 """A plain module that is attached ends as its own `load_state_dict` leaves it."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -200,6 +201,67 @@ def test_a_view_of_a_weight_that_the_constructor_made_follows_it(both):
     both(build, Net().state_dict())
 
 
+class Flat(nn.Module):
+    """Its weights are halves of one tensor, and it computes with the given rows of that."""
+
+    def __init__(self, rows):
+        super().__init__()
+        whole = torch.randn(32, 16)
+        self.top, self.bottom, self.rows = nn.Parameter(whole[:16]), nn.Parameter(whole[16:]), whole[rows]
+
+    def forward(self, x):
+        return nn.functional.linear(x, self.rows.to(x.device))
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+def test_a_view_follows_a_weight_that_is_part_of_a_larger_tensor(built_on, both):
+    both(lambda: Flat(slice(18, 30, 2)), Flat(0).state_dict(), built_on)
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+def test_a_tensor_that_spans_two_weights_is_refused(built_on, file, attach):
+    save_file({"top": torch.ones(16, 16), "bottom": torch.ones(16, 16)}, file)
+    with torch.device(built_on):
+        module = Flat(slice(None))
+    with pytest.raises(tierstore.UnsupportedError, match=r"\(32, 16\) that shares memory with bottom"):
+        attach(module)
+
+
+class Indirect(Net):
+    """It reaches its weights by references that the constructor took."""
+
+    def __init__(self):
+        super().__init__()
+        weight = self.first.weight
+        self.steps = [lambda x: x @ weight.T, functools.partial(nn.functional.linear, weight=self.second.weight)]
+
+    def forward(self, x):
+        return self.steps[1](self.steps[0](x))
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+def test_a_parameter_that_a_closure_holds_is_loaded(built_on, both):
+    module, _ = both(Indirect, Net().state_dict(), built_on)
+    assert len(streamed(module)) == 4
+    with pytest.raises(tierstore.UnsupportedError, match=r"second\.weight"):
+        module.steps[1].keywords["weight"].zero_()
+
+
+def test_a_weight_that_keeps_some_of_its_first_values_can_be_made_again(both):
+    kept = []
+
+    def build():
+        net = Net()
+        net.register_load_state_dict_post_hook(lambda net, _: kept.append(net.first.weight * 1))
+        net._register_load_state_dict_pre_hook(
+            lambda state, *_: state.update({"first.weight": state["first.weight"] + net.first.weight})
+        )
+        return net
+
+    both(build, Net().state_dict())
+    assert torch.equal(kept[1] + 0, kept[0])
+
+
 @pytest.mark.parametrize("built_on", ["cpu", "meta"])
 def test_old_names_of_weight_norm(built_on, both):
     tensors = {"0.weight_g": torch.rand(16, 1), "0.weight_v": torch.randn(16, 16), "0.bias": torch.randn(16)}
@@ -235,6 +297,14 @@ def test_scales_that_are_kept_apart_from_narrow_weights_are_refused(file, attach
     narrow = {"first.weight": torch.ones(16, 16, dtype=torch.int8), "scales.first": torch.ones(1)}
     save_file(Net().state_dict() | narrow, file)
     with pytest.raises(tierstore.UnsupportedError, match=r"scales\.first"):
+        attach(Net())
+
+
+@pytest.mark.parametrize("name", ["weight_sf", "weightScale", "weight.exponent"])
+def test_whatever_is_named_after_a_narrow_weight_is_refused(name, file, attach):
+    narrow = {"first.weight": torch.ones(16, 16).to(torch.float8_e4m3fn), f"first.{name}": torch.ones(1)}
+    save_file(Net().state_dict() | narrow, file)
+    with pytest.raises(tierstore.UnsupportedError, match=f"first.{name}, which"):
         attach(Net())
 
 

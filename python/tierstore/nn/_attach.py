@@ -13,6 +13,7 @@ from .._calls import encode_path, is_url
 from ._adapters import timm
 from ._adapters.transformers import loading as transformers
 from ._bind import bind, opened
+from ._convert.aliases import redirect
 from ._convert.fit import unbound
 from ._convert.origin import Checkpoint, Published
 from ._convert.published import load_published, tensors_of
@@ -49,7 +50,7 @@ def attach(
         raise ArgumentError("key= names published weights: pass a checkpoint or a key, not both")
     if any(isinstance(parameter, Placeholder) for parameter in module.parameters()):
         raise ArgumentError(f"{type(module).__name__} is attached already: build another")
-    owned = store is None
+    owned, before = store is None, dict(module.named_parameters())
     with (
         opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir) as store,
         torch.inference_mode(False),
@@ -62,6 +63,8 @@ def attach(
             _attach_published(module, key, store, owned)
         else:
             _publish(module, key, store, owned)
+            return module  # the old parameters have the right values
+    redirect(before, module)
     return module
 
 

@@ -57,12 +57,19 @@ def refuse_modifiers(source: str, info: Info, unused: Collection[str], loaded: I
     for name in {*used, *loaded}:
         holder, _, leaf = name.lower().rpartition(".")
         beside.setdefault(holder, []).append(leaf)
-    narrow = any(len(t.shape) > 1 and t.dtype.startswith(_NARROW) for t in map(info.tensors.__getitem__, used))
-    if modifiers := [name for name in unused if _modifies(name.lower(), beside, narrow)]:
+    narrow = {name for name in used if len((t := info.tensors[name]).shape) > 1 and t.dtype.startswith(_NARROW)}
+    if modifiers := [
+        name for name in unused if _modifies(name.lower(), beside, bool(narrow)) or _extends(name, narrow)
+    ]:
         raise UnsupportedError(
             f"{source} has {listed(modifiers)}, which the module does not load, and its weights are wrong without "
             "them: use a module that applies them, or a checkpoint in which they have been applied"
         )
+
+
+def _extends(name: str, weights: Collection[str]) -> bool:
+    """Tell whether a name is one of these and a suffix, as in `weight_sf`."""
+    return any(name[: suffix.start()] in weights for suffix in re.finditer("[._A-Z]", name))
 
 
 def _modifies(name: str, beside: dict[str, list[str]], narrow: bool) -> bool:

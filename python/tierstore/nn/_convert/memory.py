@@ -63,7 +63,7 @@ class Held(Recipe):
 
     @classmethod
     def of(cls, values: torch.Tensor) -> Held:
-        return cls(tuple(values.shape), values.dtype, values)
+        return cls(tuple(values.shape), values.dtype, values.detach())  # a parameter gives way to its successor
 
     def make(self, files: Model) -> torch.Tensor:
         return self._copy()

@@ -14,10 +14,11 @@ from torch import nn
 
 from ... import Error
 from .._compat import tree_leaves, tree_map_only
+from .aliases import Memories
 from .fit import listed, misshapen, refuse_modifiers, unbound, uncomputed, warn_of_unused
 from .memory import Blank, Held, Written
 from .recipe import Recipe
-from .snapshot import containers, entries, storage_of
+from .snapshot import containers, entries
 from .trace import Trace, Traced
 
 
@@ -86,7 +87,7 @@ def assign(root: nn.Module, name: str, tensor: torch.Tensor) -> None:
 def stand_in(root: nn.Module, trace: Trace) -> None:
     """Put recording tensors in place of the parameters, their views, and the buffers on the meta device."""
     slots: dict[int, torch.Tensor] = {}
-    by_storage: dict[int | None, torch.Tensor] = {}
+    memories = Memories()
     tensors = list(named_tensors(root))  # which keeps their ids from being reused
     for name, tensor in tensors:
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -98,18 +99,10 @@ def stand_in(root: nn.Module, trace: Trace) -> None:
             slot.zero_()  # as batch norms do for an older file, once they see the meta device
         if is_parameter:
             slot = nn.Parameter(slot, tensor.requires_grad)
-            if storage_of(tensor) and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
-                by_storage[storage_of(tensor)] = slot
+            memories.add(name, tensor, slot)
         vars(slot).update(vars(tensor) | vars(slot))
         slots[id(tensor)] = slot
-
-    def replacement(tensor: torch.Tensor) -> torch.Tensor:
-        base = by_storage.get(storage_of(tensor))
-        if id(tensor) not in slots and base is not None and base.dtype == tensor.dtype:
-            return base.detach().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return slots.get(id(tensor), tensor)
-
-    _replace(root, replacement)
+    _replace(root, lambda tensor: slots[id(tensor)] if id(tensor) in slots else memories.follow(tensor))
 
 
 def load_state(root: nn.Module, state: Mapping[str, torch.Tensor], source: str) -> Outcome:
