@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tierstore/tierstore/internal/doctor"
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/doctor"
 )
 
 func doctorCommand(con *console) *cobra.Command {

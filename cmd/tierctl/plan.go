@@ -8,8 +8,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/forecast"
 	"github.com/tierstore/tierstore/internal/cuda"
-	"github.com/tierstore/tierstore/internal/forecast"
 	"github.com/tierstore/tierstore/internal/origin"
 	"github.com/tierstore/tierstore/internal/probe"
 	"github.com/tierstore/tierstore/internal/settings"

@@ -8,7 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/tierstore/tierstore/internal/forecast"
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/forecast"
 	"github.com/tierstore/tierstore/internal/size"
 )
 

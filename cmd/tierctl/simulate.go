@@ -9,7 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tierstore/tierstore/internal/replay"
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/replay"
 	"github.com/tierstore/tierstore/internal/size"
 )
 

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/replay"
 	"github.com/tierstore/tierstore/internal/output"
-	"github.com/tierstore/tierstore/internal/replay"
 	"github.com/tierstore/tierstore/internal/size"
 )
 

@@ -3,7 +3,7 @@ package main
 import (
 	"fmt"
 
-	"github.com/tierstore/tierstore/internal/replay"
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/replay"
 	"github.com/tierstore/tierstore/internal/size"
 )
 

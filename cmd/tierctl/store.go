@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/tierstore/tierstore/internal/forecast"
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/forecast"
 	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/trace"

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
-	"github.com/tierstore/tierstore/internal/top"
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/top"
 	"github.com/tierstore/tierstore/tiered"
 )
 

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/tierstore/tierstore/internal/forecast"
+	"github.com/tierstore/tierstore/cmd/tierctl/internal/forecast"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
