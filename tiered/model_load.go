@@ -9,6 +9,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/tierstore/tierstore/internal/declare"
 	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/internal/text"
 	"github.com/tierstore/tierstore/prefetch"
@@ -111,7 +112,7 @@ func (m *Model) layOut(defined []Group) error {
 	}
 	m.blocks = make([]block, len(m.layout.Blocks))
 	for i, b := range m.layout.Blocks {
-		m.blocks[i] = block{model: m, source: layout.Reader{Extents: b.Extents, Files: m.files}, memory: m.layout.Memory(i, m.base)}
+		m.blocks[i] = block{model: m, source: layout.Reader{Extents: b.Extents, Files: m.files}, memory: declare.Memory(m.layout, i, m.base)}
 	}
 	m.groups, m.byName = make([]group, len(groups)), make(map[string]*group, len(groups))
 	for i := range groups {
@@ -140,7 +141,7 @@ func (s *Store) register(m *Model, opts LoadOptions) error {
 	m.counters = s.counters.Model(m.name)
 	var blocks []*prefetch.Block
 	var groups []*prefetch.Group
-	m.policy, blocks, groups = m.layout.Declare(s.policy)
+	m.policy, blocks, groups = declare.To(s.policy, m.layout)
 	for i := range m.blocks {
 		s.nextKey += 2 // one for each form
 		m.blocks[i].key, m.blocks[i].policy, blocks[i].Ref = s.nextKey, blocks[i], &m.blocks[i]

@@ -72,14 +72,13 @@ type Layout struct {
 	Blocks    []Block // the dense ones first
 	DenseSize int64
 	BlockSize int64
-
-	granule int64
+	Granule   int64
 }
 
 // New lays the groups out for a device of the given granule, filling in their
 // Blocks and their items' Offsets. A tensor in several dense groups is placed once.
 func New(tensors []checkpoint.Tensor, groups []Group, granule int64) *Layout {
-	l := &Layout{Groups: groups, BlockSize: blockSize(groups, granule), granule: granule}
+	l := &Layout{Groups: groups, BlockSize: blockSize(groups, granule), Granule: granule}
 	dense := l.placeDense(tensors)
 	l.DenseSize = roundUp(dense.Len(), granule)
 	for at := int64(0); at < l.DenseSize; at += l.BlockSize {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 
+	"github.com/tierstore/tierstore/internal/declare"
 	"github.com/tierstore/tierstore/internal/ramplan"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/prefetch"
@@ -43,7 +44,7 @@ func (m *Model) newDryStore(s Scenario) *dryStore {
 	d.policy = prefetch.New(ramplan.PolicyBudget(m.device, m.room(s), s.RAM), d)
 	d.policy.RAMCost = func(b *prefetch.Block) int64 { return m.travelling(b.Bytes()) }
 	var blocks []*prefetch.Block
-	_, blocks, d.groups = m.layout.Declare(d.policy)
+	_, blocks, d.groups = declare.To(d.policy, m.layout)
 	for i, memory := range m.memory() {
 		d.blocks[i], blocks[i].Ref = dryBlock{policy: blocks[i], memory: memory}, &d.blocks[i]
 	}

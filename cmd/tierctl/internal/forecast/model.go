@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/tierstore/tierstore/internal/declare"
 	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/nvme"
@@ -103,7 +104,7 @@ func (m *Model) ResidentBudget() int64 { return m.withScratch(vram.Footprint(m.m
 func (m *Model) memory() []*vram.Block {
 	blocks := make([]*vram.Block, len(m.layout.Blocks))
 	for i := range blocks {
-		blocks[i] = m.layout.Memory(i, 0)
+		blocks[i] = declare.Memory(m.layout, i, 0)
 	}
 	return blocks
 }
