@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/kernel"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/pipeline"
 )
@@ -22,7 +23,7 @@ func (s *Store) enablePacking() error {
 	if err := s.pool.SetAside(scratch); err != nil {
 		return fmt.Errorf("%w: packing needs %d bytes of the %s budget for decoding; raise it, or do without", ErrArgument, scratch, s.topTier)
 	}
-	if err := s.pipe.EnableUnpacking(s.ctx, scratch, s.cache); err != nil {
+	if err := s.pipe.EnableUnpacking(scratch, func() (pipeline.Decoder, error) { return kernel.OpenParcels(s.ctx, s.dev, s.cache, s.counters) }); err != nil {
 		return err
 	}
 	s.decodeScratch, s.packTurn = scratch, make(chan struct{}, 1)

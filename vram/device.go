@@ -107,6 +107,8 @@ type Device interface {
 	// the host can address; a GPU returns [errors.ErrUnsupported]. On the
 	// simulator its error fails the device, as a kernel's would.
 	Call(s StreamID, kernel func() error) error
+	// Kernels returns a GPU's way to run kernels. Any other device returns nil, and has Call.
+	Kernels() Kernels
 
 	// Close lets go of the device. A later Close does nothing.
 	Close() error

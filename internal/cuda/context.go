@@ -59,6 +59,9 @@ func host(mem []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(me
 // Close drops our reference to the context.
 func (c *Context) Close() error { return c.freed(C.ts_release(c.c)) }
 
+// Arch returns Capability.
+func (c *Context) Arch() int { return c.Capability }
+
 // DriverVersion returns [Driver.Version].
 func (c *Context) DriverVersion() int { return c.driver.Version }
 

@@ -8,10 +8,10 @@ import (
 	"math"
 
 	"github.com/tierstore/tierstore/internal/codec"
-	"github.com/tierstore/tierstore/internal/cuda"
 	"github.com/tierstore/tierstore/internal/nvrtc"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
+	"github.com/tierstore/tierstore/vram"
 )
 
 //go:generate ../nvrtc/fetch.sh
@@ -20,7 +20,7 @@ import (
 //go:embed decode.ptx
 var decodePTX []byte
 
-var decodeProgram = nvrtc.Program{Name: codec.KernelName, Source: codec.CUDASource}
+var decodeProgram = nvrtc.Program{Name: codec.KernelName, Source: codec.Packed.Kernel}
 
 // Decoder launches the kernel that turns parcels into raw weights.
 type Decoder struct {
@@ -36,15 +36,15 @@ type Decoder struct {
 // NewDecoder loads the kernel: from the cache folder, else through NVRTC, else
 // from the embedded PTX. It fails only if ctx ends or all three do. Even when
 // ctx ends, it waits for a compilation under way, which may still use cu.
-func NewDecoder(ctx context.Context, cu *cuda.Context, cache *nvme.Cache, c *stats.Counters) (*Decoder, error) {
+func NewDecoder(ctx context.Context, cu vram.Kernels, cache *nvme.Cache, c *stats.Counters) (*Decoder, error) {
 	return newDecoder(ctx, cu, c, func() (toolchain, error) {
 		library, err := nvrtc.Find(needOf(cu))
-		return toolchain{library, cu.Capability, folder{cache, &c.KernelCache}}, err
+		return toolchain{library, cu.Arch(), folder{cache, &c.KernelCache}}, err
 	})
 }
 
-func needOf(cu *cuda.Context) nvrtc.Need {
-	return nvrtc.Need{Arch: cu.Capability, MaxMajor: cu.DriverVersion() / 1000}
+func needOf(cu vram.Kernels) nvrtc.Need {
+	return nvrtc.Need{Arch: cu.Arch(), MaxMajor: cu.DriverVersion() / 1000}
 }
 
 func newDecoder(ctx context.Context, dev device, c *stats.Counters, find func() (toolchain, error)) (*Decoder, error) {
@@ -83,14 +83,14 @@ func (d *Decoder) Launch(stream, base, parcel uintptr, pieces int, elements int6
 	if err != nil {
 		return err
 	}
-	launch := DecodeLaunch(pieces, elements)
+	launch := decodeLaunch(pieces, elements)
 	launch.Occupancy = d.occupancy
 	d.counters.Launch(launch)
 	return nil
 }
 
-// DecodeLaunch describes what [Decoder.Launch] would launch, for a simulated device to count.
-func DecodeLaunch(pieces int, elements int64) stats.Launch {
+// decodeLaunch describes what [Decoder.Launch] would launch, for a simulated device to count.
+func decodeLaunch(pieces int, elements int64) stats.Launch {
 	return stats.Launch{
 		Blocks:            int64(pieces),
 		Threads:           codec.KernelThreads,

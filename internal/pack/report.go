@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/codec"
 )
 
 // Report gives the size of all of a model's tensors. Those that are not packed, or not yet, count at their own size.
@@ -36,7 +37,7 @@ func (s *Set) Report() Report {
 	}
 	for _, name := range slices.Sorted(maps.Keys(s.bytes)) {
 		d := DType{name, s.bytes[name], s.bytes[name]}
-		if name == packedDType {
+		if slices.Contains(codec.Packed.DTypes, name) {
 			d.PackedBytes -= saved
 		}
 		r.DTypes, r.Bytes, r.PackedBytes = append(r.DTypes, d), r.Bytes+d.Bytes, r.PackedBytes+d.PackedBytes

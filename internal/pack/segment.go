@@ -19,7 +19,6 @@ import (
 const (
 	kind          = "packed"
 	formatVersion = 1
-	packedDType   = "BF16"
 
 	// segmentSize is the most raw bytes in a segment.
 	segmentSize = 256 << 20
@@ -31,7 +30,9 @@ const (
 
 var le = binary.LittleEndian
 
-func packable(t checkpoint.Tensor) bool { return t.DType == packedDType && t.Bytes >= minTensor }
+func packable(t checkpoint.Tensor) bool {
+	return slices.Contains(codec.Packed.DTypes, t.DType) && t.Bytes >= minTensor
+}
 
 // A segment is the runs of one file that share a cache entry.
 type segment struct {

@@ -96,7 +96,7 @@ func (w *writer) do(ctx context.Context, b batch, raw, frames []byte) error {
 	index := w.index[b.first*indexWidth:]
 	for frame := range slices.Chunk(raw, codec.FrameSize) {
 		before := len(frames)
-		frames, _ = codec.AppendFrame(frames, frame)
+		frames, _ = codec.Packed.Append(frames, frame)
 		le.PutUint16(index, uint16(len(frames)-before))
 		index = index[indexWidth:]
 	}

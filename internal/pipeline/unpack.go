@@ -9,7 +9,6 @@ import (
 
 	"github.com/tierstore/tierstore/internal/codec"
 	"github.com/tierstore/tierstore/internal/pack"
-	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -17,6 +16,13 @@ import (
 type Packed struct {
 	Source
 	Parcels []pack.Parcel
+}
+
+// Decoder turns parcels into raw bytes on a pipeline's device.
+type Decoder interface {
+	// Decode queues the decoding of a parcel that lies in device memory. Its pieces write raw bytes in all, from base on.
+	Decode(s vram.StreamID, base, parcel vram.Ptr, size int64, pieces int, raw int64) error
+	Close() error
 }
 
 // ErrCannotUnpack means that a packed source must be moved raw instead.
@@ -55,7 +61,7 @@ type unpacker struct {
 	scratch *vram.Buffer
 
 	ready   chan struct{} // closes once decoder or err is set
-	decoder decoder
+	decoder Decoder
 	err     error
 
 	vacant chan vram.Ptr // the slots, if the host decodes
@@ -71,8 +77,8 @@ type slot struct {
 	decoded *vram.Fence
 }
 
-// EnableUnpacking takes scratch bytes of device memory, and gets a decoder in the background.
-func (p *Pipeline) EnableUnpacking(ctx context.Context, scratch int64, cache *nvme.Cache) (err error) {
+// EnableUnpacking takes scratch bytes of device memory, and opens a decoder in the background.
+func (p *Pipeline) EnableUnpacking(scratch int64, open func() (Decoder, error)) (err error) {
 	u := &unpacker{ready: make(chan struct{})}
 	if u.scratch, err = vram.Alloc(p.dev, scratch); err != nil {
 		return err
@@ -96,8 +102,10 @@ func (p *Pipeline) EnableUnpacking(ctx context.Context, scratch int64, cache *nv
 		defer close(u.ready)
 		if u.parcel < minParcel {
 			u.err = errors.New("a RAM budget under 2 MiB cannot stage them")
+		} else if decoder, err := open(); err != nil {
+			u.err = err
 		} else {
-			u.decoder, u.err = newDecoder(ctx, p.dev, cache, p.counters)
+			u.decoder = decoder
 		}
 	})
 	return nil
@@ -151,7 +159,7 @@ func (p *Pipeline) unpack(base vram.Ptr, parcel []byte, pieces int, after vram.F
 	if err != nil {
 		return nil, nil, err
 	}
-	elements := codec.RawBytes(parcel, pieces) / 2
+	raw := codec.RawBytes(parcel, pieces)
 
 	u.mu.Lock()
 	defer u.mu.Unlock()
@@ -172,7 +180,7 @@ func (p *Pipeline) unpack(base vram.Ptr, parcel []byte, pieces int, after vram.F
 	}
 	started := time.Now()
 	began, decoded, err := decodes.Timed(func(id vram.StreamID) error {
-		return u.decoder.launch(id, base, s.at, int64(len(parcel)), pieces, elements)
+		return u.decoder.Decode(id, base, s.at, int64(len(parcel)), pieces, raw)
 	})
 	if err != nil {
 		return copied, nil, err
@@ -197,7 +205,7 @@ func (p *Pipeline) unpackOnHost(ctx context.Context, base vram.Ptr, src Source, 
 		if err := src.Read(at.Host(parcel.Len), parcel.Off); err != nil {
 			return err
 		}
-		return u.decoder.launch(0, base, at, parcel.Len, parcel.Pieces, 0)
+		return u.decoder.Decode(0, base, at, parcel.Len, parcel.Pieces, 0)
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
@@ -206,7 +214,7 @@ func (p *Pipeline) unpackOnHost(ctx context.Context, base vram.Ptr, src Source, 
 func (u *unpacker) close() error {
 	err := errors.Join(u.copying.close(), u.decodes.close(), u.scratch.Free())
 	if u.decoder != nil {
-		err = errors.Join(err, u.decoder.close())
+		err = errors.Join(err, u.decoder.Close())
 	}
 	return err
 }

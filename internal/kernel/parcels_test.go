@@ -1,4 +1,4 @@
-package pipeline
+package kernel
 
 import (
 	"bytes"
@@ -34,11 +34,11 @@ func TestDecodersAgree(t *testing.T) {
 			check(err)
 			defer func() { check(dev.Close()) }()
 			counters := stats.New(nil)
-			d, err := newDecoder(t.Context(), dev, nvme.NewCache(nvme.CacheOptions{Dir: t.TempDir()}, counters), counters)
+			d, err := OpenParcels(t.Context(), dev, nvme.NewCache(nvme.CacheOptions{Dir: t.TempDir()}, counters), counters)
 			check(err)
-			defer func() { check(d.close()) }()
-			if gpu, ok := d.(gpuDecoder); ok {
-				t.Log(gpu.kernel.Origin)
+			defer func() { check(d.Close()) }()
+			if d.gpu != nil {
+				t.Log(d.gpu.Origin)
 			}
 			for _, c := range codectest.Cases() {
 				got, err := decodeOn(dev, d, c)
@@ -51,7 +51,7 @@ func TestDecodersAgree(t *testing.T) {
 	}
 }
 
-func decodeOn(dev vram.Device, d decoder, c codectest.Case) (got []byte, err error) {
+func decodeOn(dev vram.Device, d *Parcels, c codectest.Case) (got []byte, err error) {
 	host, err := unix.Mmap(-1, 0, len(c.Parcel)+len(c.Want)+1, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
 	if err != nil {
 		return nil, err
@@ -70,6 +70,6 @@ func decodeOn(dev vram.Device, d decoder, c codectest.Case) (got []byte, err err
 			return nil, err
 		}
 	}
-	err = errors.Join(d.launch(0, on[1].Ptr, on[0].Ptr, int64(len(parcel)), c.Pieces, 0), dev.Download(0, out, on[1].Ptr), dev.Sync(0))
+	err = errors.Join(d.Decode(0, on[1].Ptr, on[0].Ptr, int64(len(parcel)), c.Pieces, 0), dev.Download(0, out, on[1].Ptr), dev.Sync(0))
 	return bytes.Clone(out), err
 }
