@@ -9,6 +9,7 @@ import (
 type cell interface {
 	read()                 // fills the field
 	subtract(earlier cell) // takes away the same field of an earlier snapshot
+	add(other cell)        // adds the same field of another device's
 	value() slog.Value     // the field, in the unit of the figure's name
 	sample() sample        // the field, for Prometheus
 	counter() *Counter     // what may saturate behind the field, or nil
@@ -22,6 +23,7 @@ type count struct {
 
 func (c count) read()                 { *c.field = c.live.Load() }
 func (c count) subtract(earlier cell) { *c.field = since(*c.field, *earlier.(count).field) }
+func (c count) add(other cell)        { *c.field = total(*c.field, *other.(count).field) }
 func (c count) value() slog.Value     { return slog.Uint64Value(*c.field) }
 func (c count) sample() sample        { return rising(float64(*c.field)) }
 func (c count) counter() *Counter     { return c.live }
@@ -30,6 +32,7 @@ func (c count) counter() *Counter     { return c.live }
 type millionths struct{ count }
 
 func (m millionths) subtract(earlier cell) { m.count.subtract(earlier.(millionths).count) }
+func (m millionths) add(other cell)        { m.count.add(other.(millionths).count) }
 func (m millionths) sample() sample        { return rising(float64(*m.field) / million) }
 
 // sum is the cell of a count that is added up elsewhere: from other fields, or by the device.
@@ -37,6 +40,7 @@ type sum struct{ field *uint64 }
 
 func (sum) read()                   {}
 func (s sum) subtract(earlier cell) { *s.field = since(*s.field, *earlier.(sum).field) }
+func (s sum) add(other cell)        { *s.field = total(*s.field, *other.(sum).field) }
 func (s sum) value() slog.Value     { return slog.Uint64Value(*s.field) }
 func (s sum) sample() sample        { return rising(float64(*s.field)) }
 func (sum) counter() *Counter       { return nil }
@@ -52,9 +56,12 @@ type timer struct {
 
 func (t timer) read()                 { *t.field = t.live.load() }
 func (t timer) subtract(earlier cell) { *t.field = since(*t.field, *earlier.(timer).field) }
-func (t timer) value() slog.Value     { return slog.Int64Value(t.field.Nanoseconds()) }
-func (t timer) sample() sample        { return rising(t.field.Seconds()) }
-func (t timer) counter() *Counter     { return t.live.nanoseconds() }
+func (t timer) add(other cell) {
+	*t.field = duration(total(uint64(*t.field), uint64(*other.(timer).field)))
+}
+func (t timer) value() slog.Value { return slog.Int64Value(t.field.Nanoseconds()) }
+func (t timer) sample() sample    { return rising(t.field.Seconds()) }
+func (t timer) counter() *Counter { return t.live.nanoseconds() }
 
 // level is the cell of a gauge, which a subtraction leaves as it is.
 type level struct {
@@ -64,6 +71,7 @@ type level struct {
 
 func (l level) read()             { *l.field = l.load() }
 func (level) subtract(cell)       {}
+func (l level) add(other cell)    { *l.field += *other.(level).field }
 func (l level) value() slog.Value { return slog.Int64Value(*l.field) }
 func (l level) sample() sample    { return varying(float64(*l.field)) }
 func (level) counter() *Counter   { return nil }
@@ -76,6 +84,7 @@ type longest struct {
 
 func (l longest) read()             { *l.field = time.Duration(l.live.Load()) }
 func (longest) subtract(cell)       {}
+func (l longest) add(other cell)    { *l.field = max(*l.field, *other.(longest).field) }
 func (l longest) value() slog.Value { return slog.Int64Value(l.field.Nanoseconds()) }
 func (l longest) sample() sample    { return varying(l.field.Seconds()) }
 func (longest) counter() *Counter   { return nil }

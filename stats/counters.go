@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-// Counters holds the live figures of one store. Make one with [New].
+// Counters holds the live figures of a store and its first device. Make one with [New].
 type Counters struct {
 	VRAM, RAM Memory
 
@@ -54,10 +54,12 @@ type Counters struct {
 	device  atomic.Pointer[string]
 	health  atomic.Pointer[func() HealthReport]
 	created time.Time
+	first   *Counters // of the store, if these are a further device's
 
 	mu     sync.Mutex
 	base   Snapshot // the lifetime figures at the last Reset
 	models map[string]*Model
+	others []*Counters
 }
 
 // New returns counters at zero, for the device "none". The first saturation of
@@ -120,6 +122,13 @@ func (c *Counters) lifetime(health HealthReport) Snapshot {
 	s := Snapshot{Device: *c.device.Load(), Elapsed: time.Since(c.created)}
 	for _, f := range table(c, &s) {
 		f.read()
+	}
+	if c.first != nil {
+		for _, f := range table(c.first, &s) {
+			if f.shared() {
+				f.read()
+			}
+		}
 	}
 	s.setHealth(health)
 	s.NVMeBytes = total(s.NVMeMappedBytes, s.NVMeDirectBytes, s.NVMeBufferedBytes)

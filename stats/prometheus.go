@@ -47,17 +47,25 @@ func (col *collector) Describe(ch chan<- *prometheus.Desc) {
 	ch <- col.modelResident
 }
 
-// Collect may use the Must constructors because the only label values from
-// outside, the names of the device and the models, have been made printable.
 func (col *collector) Collect(ch chan<- prometheus.Metric) {
-	c := col.counters
+	col.counters.mu.Lock()
+	others := col.counters.others
+	col.counters.mu.Unlock()
+	for _, c := range append([]*Counters{col.counters}, others...) {
+		col.collect(c, ch)
+	}
+}
+
+// collect may use the Must constructors because the only label values from
+// outside, the names of the device and the models, have been made printable.
+func (col *collector) collect(c *Counters, ch chan<- prometheus.Metric) {
 	s := c.lifetime(c.askHealth())
 	send := func(desc *prometheus.Desc, v sample, labels ...string) {
 		ch <- prometheus.MustNewConstMetric(desc, v.kind, v.value, append([]string{s.Device}, labels...)...)
 	}
 
 	for _, f := range s.figures() {
-		if desc, ok := col.plain[f.series.metric]; ok {
+		if desc, ok := col.plain[f.series.metric]; ok && (c.first == nil || !f.shared()) {
 			send(desc, f.sample(), f.series.values...)
 		}
 	}
