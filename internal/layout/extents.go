@@ -1,6 +1,7 @@
 package layout
 
 import (
+	"encoding/binary"
 	"sort"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
@@ -55,6 +56,17 @@ func (es Extents) Ranges() []pack.Range {
 		ranges[i] = pack.Range{File: e.file, Region: e.region, Skip: e.skip, Len: e.size, Dst: uint64(e.at)}
 	}
 	return ranges
+}
+
+// AppendIdentity appends all that decides the extents' bytes, given each file's version.
+func (es Extents) AppendIdentity(dst []byte, versions []string) []byte {
+	for _, e := range es {
+		dst = append(binary.AppendUvarint(dst, uint64(len(versions[e.file]))), versions[e.file]...)
+		for _, n := range []int64{e.region.Offset, e.region.Run, e.region.Stride, e.region.Rows, e.skip, e.at, e.size} {
+			dst = binary.AppendVarint(dst, n)
+		}
+	}
+	return dst
 }
 
 // cut returns the extents of [from, to), counted from there.
