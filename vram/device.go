@@ -44,7 +44,7 @@ type Event uintptr
 
 // Info describes a device.
 type Info struct {
-	Name       string // "cuda:N", "sim" or "none"
+	Name       string // "cuda:N", "sim", "sim:N" or "none"
 	Model      string // what a person would call it
 	UUID       string // of a GPU, in hex; other processes may number it differently
 	Granule    int64  // memory is created and mapped in multiples of this

@@ -10,8 +10,8 @@ import (
 	"github.com/tierstore/tierstore/internal/cuda"
 )
 
-// Open opens a device by name. "cuda:N" is a GPU, "cuda" the first, "sim" a simulator
-// with default options, and "none" the host's memory. "auto" and "" mean "cuda:0"
+// Open opens a device by name. "cuda:N" is a GPU, "cuda" the first, "sim" or "sim:N" a
+// simulator with default options, and "none" the host's memory. "auto" and "" mean "cuda:0"
 // where a driver answers, and else "none".
 func Open(name string) (Device, error) {
 	switch name {
@@ -26,26 +26,40 @@ func Open(name string) (Device, error) {
 		return dev, err
 	case "cuda":
 		return openCUDA(cuda.Library, 0)
-	case "sim":
-		return NewSim(SimOptions{})
 	case "none":
 		return openHost(nil)
 	}
-	number, isCUDA := strings.CutPrefix(name, "cuda:")
-	ordinal, err := strconv.ParseUint(number, 10, 16)
-	if !isCUDA || err != nil {
-		return nil, fmt.Errorf("%w: %q is no device name; use auto, cuda:N, sim or none", ErrNoDevice, name)
+	if isSimName(name) {
+		return NewSim(SimOptions{Name: name})
 	}
-	return openCUDA(cuda.Library, int(ordinal))
+	if ordinal, ok := numbered(name, "cuda"); ok {
+		return openCUDA(cuda.Library, ordinal)
+	}
+	return nil, unknownDevice(name)
+}
+
+func numbered(name, kind string) (int, bool) {
+	number, ok := strings.CutPrefix(name, kind+":")
+	ordinal, err := strconv.ParseUint(number, 10, 16)
+	return int(ordinal), ok && err == nil
+}
+
+func isSimName(name string) bool {
+	_, ok := numbered(name, "sim")
+	return ok || name == "sim"
+}
+
+func unknownDevice(name string) error {
+	return fmt.Errorf("%w: %q is no device name; use auto, cuda:N, sim or none", ErrNoDevice, name)
 }
 
 // OpenLike opens the device that another process describes so.
 func OpenLike(other Info) (Device, error) {
-	switch other.Name {
-	case "none":
+	switch {
+	case other.Name == "none":
 		return openHost(nil)
-	case "sim":
-		return NewSim(SimOptions{Granule: other.Granule})
+	case isSimName(other.Name):
+		return NewSim(SimOptions{Name: other.Name, Granule: other.Granule})
 	}
 	driver, err := cuda.Load(cuda.Library)
 	if err != nil {

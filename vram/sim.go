@@ -15,6 +15,8 @@ import (
 
 // SimOptions shape a simulated device. The zero value works.
 type SimOptions struct {
+	// Name is "sim", the default, or "sim:N", to tell several apart.
+	Name string
 	// Memory is the device's size in bytes. The default is 4 GiB. Only what is used takes host memory.
 	Memory int64
 	// Link is the speed of copies to and from the device, in bytes a second.
@@ -61,6 +63,9 @@ type sim struct {
 // NewSim returns a simulated device, for tests and what-ifs. Its Close reports
 // whatever was not freed, and queued work that failed.
 func NewSim(opts SimOptions) (Device, error) {
+	if opts.Name = cmp.Or(opts.Name, "sim"); !isSimName(opts.Name) {
+		return nil, unknownDevice(opts.Name)
+	}
 	opts.Memory, opts.Granule = cmp.Or(opts.Memory, 4<<30), cmp.Or(opts.Granule, hostGranule)
 	if opts.Memory < 0 || !(opts.Link >= 0) || opts.Granule < hostGranule || opts.Granule&(opts.Granule-1) != 0 {
 		return nil, errors.New("sim: memory and link speed cannot be negative, and the granule is a power of two from 64 KiB")
@@ -70,7 +75,7 @@ func NewSim(opts SimOptions) (Device, error) {
 		return nil, err
 	}
 	return &sim{
-		opts: opts, mem: mem, opened: time.Now(), health: health.NewMonitor("sim"),
+		opts: opts, mem: mem, opened: time.Now(), health: health.NewMonitor(opts.Name),
 		lastID:   uintptr(perThreadStream),
 		streams:  map[StreamID]*simStream{0: {}},
 		events:   map[Event]*simMark{},
@@ -84,7 +89,7 @@ func NewSim(opts SimOptions) (Device, error) {
 var errInvalid = errors.New("invalid value")
 
 func (s *sim) Info() Info {
-	return Info{Name: "sim", Model: "simulated device", Granule: s.opts.Granule, GPU: -1}
+	return Info{Name: s.opts.Name, Model: "simulated device", Granule: s.opts.Granule, GPU: -1}
 }
 
 func (s *sim) Memory() (free, total int64, err error) {
