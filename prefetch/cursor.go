@@ -16,6 +16,14 @@ type Fetcher interface {
 	Abandon(b *Block)
 }
 
+// bounded is a Fetcher whose consumer may have only so much resident.
+type bounded interface {
+	// Exceeds reports whether placing b would take it past that.
+	Exceeds(b *Block) bool
+	// Owns reports whether evicting b would help.
+	Owns(b *Block) bool
+}
+
 // Cursor is one consumer's place in its order.
 type Cursor struct {
 	policy  *Policy

@@ -114,7 +114,7 @@ func (p *Policy) Drop(b *Block) {
 func (p *Policy) EvictOne() bool {
 	victim := p.furthest()
 	if victim == nil {
-		victim = p.lastClaimed()
+		victim = p.lastClaimed(func(*Block) bool { return true })
 	}
 	if victim != nil {
 		p.Drop(victim)
@@ -122,11 +122,11 @@ func (p *Policy) EvictOne() bool {
 	return victim != nil
 }
 
-// lastClaimed returns a block that was fetched ahead, the one needed last.
-func (p *Policy) lastClaimed() *Block {
+// lastClaimed returns a matching block that was fetched ahead, the one needed last.
+func (p *Policy) lastClaimed(matches func(*Block) bool) *Block {
 	for _, c := range p.cursors {
 		for i := len(c.claims) - 1; i >= 0; i-- {
-			if b := c.claims[i]; b.claim == c && b.holds == 0 {
+			if b := c.claims[i]; b.claim == c && b.holds == 0 && matches(b) {
 				return b
 			}
 		}
@@ -139,6 +139,9 @@ const busyLookahead = 64
 
 // place finds room for b. A fetch ahead leaves alone whatever a cursor expects to need soon.
 func (p *Policy) place(b *Block, f Fetcher, ahead bool) bool {
+	if own, ok := f.(bounded); ok && !p.makeWay(b, own, ahead) && ahead {
+		return false
+	}
 	defer p.restoreSpared()
 	var busy []*Block
 	for !f.Place(b) {
@@ -164,6 +167,26 @@ func (p *Policy) place(b *Block, f Fetcher, ahead bool) bool {
 	if b.readAhead != nil {
 		b.readAhead.readBytes -= b.bytes
 		b.readAhead = nil
+	}
+	return true
+}
+
+// makeWay evicts a bounded consumer's own blocks until b is within its bound, and reports whether it is.
+func (p *Policy) makeWay(b *Block, f bounded, ahead bool) bool {
+	defer p.restoreSpared()
+	for f.Exceeds(b) {
+		victim := p.furthest()
+		if victim == nil && !ahead {
+			victim = p.lastClaimed(f.Owns)
+		}
+		switch {
+		case victim == nil:
+			return false
+		case !f.Owns(victim), ahead && p.expected(victim):
+			p.spare(victim)
+		default:
+			p.Drop(victim)
+		}
 	}
 	return true
 }
