@@ -25,7 +25,7 @@ func shortSocket(t *testing.T) string {
 
 func connectTo(t *testing.T, server *tiered.Store, socket string) *tiered.Store {
 	t.Helper()
-	client, err := tiered.ConnectOn(t.Context(), socket, server.Device())
+	client, err := tiered.ConnectOn(t.Context(), socket, "", server.Device())
 	noError(t, err)
 	t.Cleanup(func() { noError(t, client.Close()) })
 	return client

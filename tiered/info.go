@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/tierstore/tierstore/internal/catalog"
 	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/nvme"
 )
@@ -46,21 +47,21 @@ func Inspect(ctx context.Context, path string) (*Info, error) {
 // InspectWith is Inspect through the cache folder of opts, which keeps a remote model's headers.
 func InspectWith(ctx context.Context, path string, opts Options) (*Info, error) {
 	opts.Reads = nvme.Buffered
-	src, err := openSource(ctx, path, opts.reading(false, nil))
+	src, err := catalog.Open(ctx, path, opts.reading(nil))
 	if err != nil {
 		return nil, err
 	}
 	groups, err := layout.Derive(src.Tensors)
-	return src.info(groups), errors.Join(err, src.close())
+	return describe(src, groups), errors.Join(err, src.Close())
 }
 
-func (src *source) info(groups []layout.Group) *Info {
+func describe(src *catalog.Source, groups []layout.Group) *Info {
 	info := &Info{
-		Name: src.Name, Version: src.version(), Format: src.Format, Metadata: src.Metadata, Warnings: src.Warnings,
+		Name: src.Name, Version: src.Version(), Format: src.Format, Metadata: src.Metadata, Warnings: src.Warnings,
 		Tensors: make([]TensorInfo, len(src.Tensors)),
 		Groups:  make([]GroupInfo, len(groups)),
 	}
-	for _, f := range src.files {
+	for _, f := range src.Opened {
 		info.Files = append(info.Files, f.Name())
 	}
 	for i, t := range src.Tensors {

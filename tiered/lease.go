@@ -2,15 +2,14 @@ package tiered
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"iter"
 	"sync"
 	"sync/atomic"
 
-	"github.com/tierstore/tierstore/internal/layout"
-	"github.com/tierstore/tierstore/internal/text"
-	"github.com/tierstore/tierstore/prefetch"
+	"github.com/tierstore/tierstore/internal/backend"
+	"github.com/tierstore/tierstore/internal/catalog"
+	"github.com/tierstore/tierstore/internal/errs"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -18,17 +17,9 @@ import (
 type Lease struct {
 	consumer  *Consumer
 	model     *Model
-	groups    []*prefetch.Group
-	fewGroups [2]*prefetch.Group // spares most leases an allocation
-
-	// Set by the grant.
-	id             uint64
-	index          int // in consumer.leases; guarded by Store.mu
-	arrivals       []arrival
-	uploaded, read int64
-
-	grants    []*grant // on a connected store
-	fewGrants [1]*grant
+	lease     backend.Lease
+	groups    []int
+	fewGroups [2]int // spares most leases an allocation
 
 	releasing sync.Mutex
 	released  atomic.Bool
@@ -43,23 +34,8 @@ type Tensor struct {
 	Ptr vram.Ptr
 }
 
-// each yields the lease's groups.
-func (l *Lease) each(yield func(*group) bool) {
-	for _, g := range l.groups {
-		if !yield(g.Ref.(*group)) {
-			return
-		}
-	}
-}
-
 // String names the lease's model and groups.
-func (l *Lease) String() string {
-	var names []string
-	for g := range l.each {
-		names = append(names, text.Safe(g.Name))
-	}
-	return fmt.Sprintf("%s of %s", summarize(names), quote(l.model.name))
-}
+func (l *Lease) String() string { return l.model.model.Describe(l.model.Name(), l.groups) }
 
 // Tensor finds a tensor by name. If the lease has several slices of it, as of
 // a tensor that holds many experts, use [Lease.Tensors].
@@ -68,18 +44,18 @@ func (l *Lease) Tensor(name string) (Tensor, error) {
 		return Tensor{}, ErrReleased
 	}
 	var found Tensor
-	for g := range l.each {
-		i, ok := g.byName()[name]
+	for _, g := range l.groups {
+		i, ok := l.model.model.Item(g, name)
 		if !ok {
 			continue
 		}
-		if i < 0 || found.Group != "" && found.Ptr != l.tensor(g, &g.Items[i]).Ptr {
-			return Tensor{}, fmt.Errorf("%w: %s holds %s more than once; range over Tensors", ErrArgument, l, quote(name))
+		if i == catalog.Repeated || found.Group != "" && found.Ptr != l.tensor(g, i).Ptr {
+			return Tensor{}, fmt.Errorf("%w: %s holds %s more than once; range over Tensors", ErrArgument, l, errs.Quote(name))
 		}
-		found = l.tensor(g, &g.Items[i])
+		found = l.tensor(g, i)
 	}
 	if found.Group == "" {
-		return found, fmt.Errorf("tensor %s %w in %s", quote(name), ErrNotFound, l)
+		return found, fmt.Errorf("tensor %s %w in %s", errs.Quote(name), ErrNotFound, l)
 	}
 	return found, nil
 }
@@ -87,9 +63,9 @@ func (l *Lease) Tensor(name string) (Tensor, error) {
 // Tensors yields the tensors of each group in turn, and none after Release.
 func (l *Lease) Tensors() iter.Seq[Tensor] {
 	return func(yield func(Tensor) bool) {
-		for g := range l.each {
-			for i := range g.Items {
-				if l.released.Load() || !yield(l.tensor(g, &g.Items[i])) {
+		for _, g := range l.groups {
+			for i := range l.model.model.Groups[g].Items {
+				if l.released.Load() || !yield(l.tensor(g, i)) {
 					return
 				}
 			}
@@ -97,21 +73,24 @@ func (l *Lease) Tensors() iter.Seq[Tensor] {
 	}
 }
 
-func (l *Lease) tensor(g *group, item *layout.Item) Tensor {
-	t := Tensor{Group: g.Name, TensorInfo: TensorInfo{item.Name, l.model.source.Tensors[item.Tensor].DType, item.Shape, item.Bytes()}}
-	switch {
-	case t.Bytes == 0:
-	case g.Expert:
-		t.Ptr = vram.Ptr(g.blocks[0].address.Load()) + vram.Ptr(item.Offset)
-	default:
-		t.Ptr = l.model.base + vram.Ptr(item.Offset)
+func (l *Lease) tensor(group, index int) Tensor {
+	return l.model.tensor(group, index, l.lease.Base)
+}
+
+// tensor describes one of a group's items, given where the group lies.
+func (m *Model) tensor(group, index int, base func(group int) vram.Ptr) Tensor {
+	g := &m.model.Groups[group]
+	item := &g.Items[index]
+	t := Tensor{Group: g.Name, TensorInfo: TensorInfo{item.Name, m.model.Tensors[item.Tensor].DType, item.Shape, item.Bytes()}}
+	if t.Bytes > 0 {
+		t.Ptr = base(group) + vram.Ptr(item.Offset)
 	}
 	return t
 }
 
 // Moved returns the bytes that were uploaded, and read from files, to make this
 // lease, whether on demand or ahead of it.
-func (l *Lease) Moved() (uploaded, read int64) { return l.uploaded, l.read }
+func (l *Lease) Moved() (uploaded, read int64) { return l.lease.Moved() }
 
 // ReadAt copies a leased tensor's bytes, from off on, into dst. It waits for the consumer's stream first.
 func (l *Lease) ReadAt(ctx context.Context, dst []byte, t Tensor, off int64) error {
@@ -121,27 +100,28 @@ func (l *Lease) ReadAt(ctx context.Context, dst []byte, t Tensor, off int64) err
 		return ErrReleased
 	}
 	if !l.holds(t) || off < 0 || off > t.Bytes-int64(len(dst)) {
-		return fmt.Errorf("%w: %s has no %d bytes at offset %d of %s", ErrArgument, l, len(dst), off, quote(t.Name))
+		return fmt.Errorf("%w: %s has no %d bytes at offset %d of %s", ErrArgument, l, len(dst), off, errs.Quote(t.Name))
 	}
 	if err := l.consumer.awaitStream(ctx); err != nil {
 		return err
 	}
-	return l.consumer.store.pipe.ReadBack(ctx, dst, t.Ptr+vram.Ptr(off))
+	return l.consumer.port.ReadBack(ctx, dst, t.Ptr+vram.Ptr(off))
 }
 
 func (l *Lease) holds(t Tensor) bool {
-	same := func(g *group, i int) bool {
-		own := l.tensor(g, &g.Items[i])
+	m := l.model.model
+	same := func(g, i int) bool {
+		own := l.tensor(g, i)
 		return own.Ptr == t.Ptr && own.Bytes == t.Bytes
 	}
-	for g := range l.each {
-		if g.Name != t.Group {
+	for _, g := range l.groups {
+		if m.Groups[g].Name != t.Group {
 			continue
 		}
-		if i, ok := g.byName()[t.Name]; !ok || i >= 0 {
+		if i, ok := m.Item(g, t.Name); !ok || i != catalog.Repeated {
 			return ok && same(g, i)
 		}
-		for i := range g.Items {
+		for i := range m.Groups[g].Items {
 			if same(g, i) {
 				return true
 			}
@@ -160,44 +140,7 @@ func (l *Lease) Release() error {
 	if l.released.Load() {
 		return nil
 	}
-	end, err := l.markEnd()
-	if err != nil {
-		return fmt.Errorf("releasing %s: %w", l, err)
-	}
-	l.released.Store(true)
-	l.consumer.store.placer.release(l, end)
-	return nil
-}
-
-func (s local) release(l *Lease, end *vram.Fence) {
-	if end != nil {
-		for g := range l.each {
-			s.pool.Used(end, g.memory...)
-		}
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.revoke(l)
-	l.consumer.advance()
-}
-
-// markEnd returns the end of the lease's work, or nil if there can be none left.
-func (l *Lease) markEnd() (*vram.Fence, error) {
-	stream := l.consumer.stream
-	end, err := stream.Fence()
-	switch {
-	case errors.Is(err, ErrDeviceLost): // the memory will have no other user
-		return nil, nil
-	case err != nil && !errors.Is(err, vram.ErrCapturing) && unlessLost(stream.Sync()) == nil:
-		return nil, nil // without a fence, only an idle stream is safe
-	}
-	return end, err
-}
-
-// leases returns all that are out. It is called with Store.mu held.
-func (s *Store) leases() (all []*Lease) {
-	for _, c := range s.consumers {
-		all = append(all, c.leases...)
-	}
-	return all
+	err := l.lease.Release()
+	l.released.Store(err == nil)
+	return err
 }

@@ -2,7 +2,6 @@ package tiered
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -11,8 +10,6 @@ import (
 
 	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/settings"
-	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
@@ -23,12 +20,15 @@ type Options struct {
 	// Device is "cuda:N", "sim", "none" or, by default, "auto": cuda:0 where a
 	// driver answers, and else none. With none, leases point into RAM. A driver
 	// that is there but fails gives none too, and Logger gets the cause.
+	//
+	// Several are a list, "cuda:0,cuda:1", or "all" for every GPU. Each has a VRAM budget,
+	// a policy and a health of its own, and they share all else. See [Store.On].
 	Device string
 	// Backend is an open device to use instead, such as a simulator with options
 	// of its own. It stays the caller's to close, after the store.
 	Backend vram.Device
 
-	// VRAM is the budget of device memory, in bytes. The default is four fifths
+	// VRAM is the budget of each device, in bytes. The default is four fifths
 	// of what is free, which leaves the engine the rest. The device none ignores it.
 	VRAM int64
 	// RAM is the budget of host memory, staging included. The default is half of
@@ -56,6 +56,9 @@ type Options struct {
 	Socket string
 	// SocketGroup, a name or a gid, lets that group's members use the socket too, with all that it allows.
 	SocketGroup string
+	// ClientVRAM, if set, is the most that one client of the socket may lease and pin, in bytes.
+	// A client at that quota makes room from its own weights, or waits. Its pins end with it.
+	ClientVRAM int64
 
 	// Logger gets warnings and snapshots. The default discards them.
 	Logger *slog.Logger
@@ -65,83 +68,34 @@ type Options struct {
 	Trace io.Writer
 }
 
-// minRAM holds a few of the smallest staging chunks.
-const minRAM = 64 << 10
-
-// openDevice returns the device, and a function that closes it if it is ours.
-func (o *Options) openDevice() (dev vram.Device, closeDevice func() error, err error) {
-	switch {
-	case o.Backend != nil && o.Device != "":
-		return nil, nil, fmt.Errorf("%w: set Device or Backend, not both", ErrArgument)
-	case o.Backend != nil:
-		return o.Backend, func() error { return nil }, context.Cause(o.Backend.Alive())
-	case o.Device == "sim" && o.VRAM > 0:
-		dev, err = vram.NewSim(vram.SimOptions{Memory: max(o.VRAM, o.VRAM+(4<<30))})
-	default:
-		dev, err = vram.Open(o.Device)
-	}
-	if err != nil {
-		return nil, nil, err
-	}
-	return dev, dev.Close, nil
-}
-
-// complete fills in the defaults for dev and validates the result.
-func (o *Options) complete(dev vram.Device) error {
+// complete fills in the defaults and validates the result. It returns the budget of each device's top tier.
+func (o *Options) complete(devices []vram.Device) (budgets []int64, err error) {
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
-	for _, warning := range settings.DeviceWarnings(dev) {
+	if err := settings.CheckDevices(devices); err != nil {
+		return nil, err
+	}
+	for _, warning := range settings.DeviceWarnings(devices[0]) {
 		o.Logger.Warn(warning)
 	}
-	if o.CacheSize < 0 {
-		return fmt.Errorf("%w: the cache size is negative", ErrArgument)
-	}
-	info := dev.Info()
-	if o.RAM == 0 {
-		mem, err := sysinfo.Memory()
-		if err != nil {
-			return fmt.Errorf("finding a default RAM budget: %w; set one", err)
-		}
-		o.RAM = max(mem.Available/2, minRAM)
-	}
-	if o.VRAM == 0 && !info.Host {
-		free, _, err := dev.Memory()
-		if err != nil {
-			return err
-		}
-		if o.VRAM = free / 5 * 4 / info.Granule * info.Granule; o.VRAM == 0 {
-			return fmt.Errorf("%w: %s has %s free; see what holds it with nvidia-smi", ErrOutOfMemory, info.Name, size.Format(free))
+	switch {
+	case o.CacheSize < 0:
+		return nil, fmt.Errorf("%w: the cache size is negative", ErrArgument)
+	case o.ClientVRAM < 0:
+		return nil, fmt.Errorf("%w: the clients' quota is negative", ErrArgument)
+	case o.RAM == 0:
+		if o.RAM, err = settings.DefaultRAM(); err != nil {
+			return nil, err
 		}
 	}
-	return errors.Join(checkRAM(o.RAM), checkVRAM(dev, o.VRAM))
-}
-
-func (o *Options) cache() nvme.CacheOptions {
-	return nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads, Logger: o.Logger}
-}
-
-func checkRAM(budget int64) error {
-	if budget < minRAM {
-		return fmt.Errorf("%w: a RAM budget of %d bytes leaves no room for staging; give at least %s", ErrArgument, budget, size.FormatUp(minRAM))
+	budgets, err = settings.VRAMBudgets(devices, o.VRAM)
+	if err = errors.Join(settings.CheckRAM(o.RAM), err); err == nil && devices[0].Info().Host {
+		budgets[0] = o.RAM
 	}
-	return nil
-}
-
-func checkVRAM(dev vram.Device, budget int64) error {
-	if budget < 0 {
-		return fmt.Errorf("%w: the VRAM budget is negative", ErrArgument)
-	}
-	if dev.Info().Host {
-		return nil
-	}
-	_, total, err := dev.Memory()
-	if err == nil && budget > total {
-		return fmt.Errorf("%w: the VRAM budget of %s exceeds the %s that %s has; lower it",
-			ErrArgument, size.Format(budget), size.Format(total), dev.Info().Name)
-	}
-	return err
+	return budgets, err
 }
 
 // reading returns how a store with these options reads checkpoints.
-func (o *Options) reading(alone bool, c *stats.Counters) remote.Options {
-	return remote.Options{Cache: o.cache(), Counters: c, Logger: o.Logger, Alone: alone}
+func (o *Options) reading(c *stats.Counters) remote.Options {
+	cache := nvme.CacheOptions{Dir: o.CacheDir, Limit: o.CacheSize, Mode: o.Reads, Logger: o.Logger}
+	return remote.Options{Cache: cache, Counters: c, Logger: o.Logger}
 }

@@ -19,19 +19,19 @@ func TestPlantedFaults(t *testing.T) {
 	}
 	for name, c := range map[string]struct{ file, right, wrong, symptom string }{
 		"memory is reused before the release event": {
-			"lease.go", "s.pool.Used(end, g.memory...)", "_ = g", "wrong bytes|illegal address",
+			"../internal/engine/lease.go", "e.pool.Used(end, g.memory...)", "_ = g", "wrong bytes|illegal address",
 		},
 		"a stream does not wait for its copies": {
-			"acquire.go", "range ends {", "range ends[:0] {", "wrong bytes",
+			"../internal/engine/acquire.go", "range ends {", "range ends[:0] {", "wrong bytes",
 		},
 		"a staging chunk is reused while it is copied": {
 			"../internal/pipeline/staging.go", "p.after(c.busyUntil,", "p.after(nil,", "wrong bytes|illegal address",
 		},
 		"blocks share their keys in RAM": {
-			"model_load.go", "s.nextKey += 2", "s.nextKey = (s.nextKey + 2) % 16", "wrong bytes|out of range",
+			"../internal/host/model.go", "h.lastKey++", "h.lastKey = (h.lastKey + 1) % 8", "wrong bytes|out of range",
 		},
 		"a failed acquire keeps its room": {
-			"acquire.go", "\t\ts.revoke(l)\n", "\t\tl.unlist()\n", "the ledger has",
+			"../internal/engine/acquire.go", "\t\te.revoke(l)\n", "\t\tl.unlist()\n", "the ledger has",
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
 	"github.com/tierstore/tierstore/internal/control"
 	"github.com/tierstore/tierstore/internal/control/wire"
+	"github.com/tierstore/tierstore/internal/share"
 )
 
 // ownTempFolder makes the default socket one that no other store has.
@@ -28,7 +29,7 @@ func ownTempFolder(t *testing.T) string {
 
 func TestDefaultSocket(t *testing.T) {
 	dir := ownTempFolder(t)
-	if err := errors.Join(os.Mkdir(privateFolder(), 0o700), os.Chmod(privateFolder(), 0o777)); err != nil {
+	if err := errors.Join(os.Mkdir(filepath.Dir(DefaultSocket()), 0o700), os.Chmod(filepath.Dir(DefaultSocket()), 0o777)); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := Open(Options{Device: "none", Socket: DefaultSocket()}); err == nil || !strings.Contains(err.Error(), "not a private folder") {
@@ -59,7 +60,7 @@ func TestSentinelsCrossTheSocket(t *testing.T) {
 	check(err)
 	lease, err := s.Consumer(0).Acquire(ctx, m, "layers.0")
 	check(err)
-	c, err := control.Dialer{Versions: wire.Versions, Codes: errorCodes}.Dial(ctx, DefaultSocket())
+	c, err := control.Dialer{Versions: wire.Versions, Codes: share.Codes}.Dial(ctx, DefaultSocket())
 	check(err)
 	defer c.Close()
 	reading, writing, err := os.Pipe()
@@ -78,10 +79,10 @@ func TestSentinelsCrossTheSocket(t *testing.T) {
 		}
 	}
 	expect(ErrNotFound, wire.Pin, wire.Target{Model: "other"})
-	expect(ErrNotFound, wire.Warm, wire.Target{Model: m.name, Groups: []string{"other"}})
-	expect(ErrTooLarge, wire.Pin, wire.Target{Model: m.name})
-	expect(ErrLeased, wire.Unload, wire.Target{Model: m.name})
-	expect(ErrArgument, wire.Sleep, wire.Target{Model: m.name})
+	expect(ErrNotFound, wire.Warm, wire.Target{Model: m.Name(), Groups: []string{"other"}})
+	expect(ErrTooLarge, wire.Pin, wire.Target{Model: m.Name()})
+	expect(ErrLeased, wire.Unload, wire.Target{Model: m.Name()})
+	expect(ErrArgument, wire.Sleep, wire.Target{Model: m.Name()})
 	expect(ErrArgument, wire.Load, wire.LoadParams{Path: "m.safetensors"})
 	expect(fs.ErrNotExist, wire.Load, wire.LoadParams{Path: path + ".absent"})
 	expect(ErrArgument, wire.Budget, wire.BudgetParams{VRAM: "0"})
@@ -93,7 +94,7 @@ func TestSentinelsCrossTheSocket(t *testing.T) {
 		t.Fatal(err)
 	}
 	expect(nil, wire.Status, nil)
-	expect(ErrClosed, wire.Wake, wire.Target{Model: m.name})
+	expect(ErrClosed, wire.Wake, wire.Target{Model: m.Name()})
 	check(errors.Join(lease.Release(), s.Close()))
 	expect(control.ErrDisconnected, wire.Status, nil)
 	if _, err := os.Lstat(DefaultSocket()); !errors.Is(err, fs.ErrNotExist) {

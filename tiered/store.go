@@ -3,135 +3,93 @@ package tiered
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
+	"strings"
 	"sync"
-	"time"
 
-	"github.com/tierstore/tierstore/internal/control"
-	"github.com/tierstore/tierstore/internal/pipeline"
-	"github.com/tierstore/tierstore/internal/trace"
-	"github.com/tierstore/tierstore/nvme"
-	"github.com/tierstore/tierstore/prefetch"
-	"github.com/tierstore/tierstore/ramcache"
+	"github.com/tierstore/tierstore/internal/backend"
+	"github.com/tierstore/tierstore/internal/host"
+	"github.com/tierstore/tierstore/internal/roster"
+	"github.com/tierstore/tierstore/internal/settings"
+	"github.com/tierstore/tierstore/internal/share/server"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
 )
 
-// Store holds models under one pair of budgets. It is safe for concurrent use.
-//
-// One lock covers every decision, and nothing slow happens under it: decisions
-// only set room aside, and goroutines then move the bytes.
+// Store holds models under a budget for each of its devices, and one for RAM. It is safe for concurrent use.
 type Store struct {
-	opts        Options
-	dev         vram.Device
-	closeDevice func() error
-	counters    *stats.Counters
-	stopLogging func()
-	cache       *nvme.Cache
-	placer      placer
-
-	control   *control.Server // nil without a socket
-	borrowers borrowerSet
-	shelf     shelf
-
-	// The top tier is the one that leases point into: VRAM, or RAM with the device none.
-	topTier stats.Tier
-	top     *stats.Memory
-	pool    *vram.Pool
-	ram     *ramcache.Cache // nil when RAM is the top tier
-	pipe    *pipeline.Pipeline
-
-	decodeScratch int64         // of the top tier's budget
-	packTurn      chan struct{} // held by the model that is being packed in the background
-
-	alive  context.Context // ends when the device is lost
-	ctx    context.Context // ends then too, or when Close begins
-	cancel context.CancelCauseFunc
-	calls  sync.WaitGroup // loads, drafts, and acquires that have to wait
-
-	closing struct {
-		sync.Mutex
-		freed bool
-	}
-
-	mu     sync.Mutex // guards the rest
-	closed bool
-	policy *prefetch.Policy
-	trace  recorder
-
-	models     []*Model
-	abandoned  []*Model // failed loads whose addresses could not be freed
-	nextKey    ramcache.Key
-	pinned     map[*block]struct{}
-	pinChanges uint64
-
-	consumers    []*Consumer
-	lastConsumer int
-	waiters      []*waiter // oldest first
-	grants       uint64    // so far
-	keptOut      bool      // clients may be keeping leases
-
-	loads         map[*load]struct{} // not yet queued in full
-	firstLoads    int                // under way, if packing
-	lastFirstLoad time.Time
-	shares        ramShares
+	*core
+	on backend.Set // all of the core's devices, or the one that On chose
 }
 
-// Open opens a store. It takes memory only as weights are acquired.
-func Open(opts Options) (*Store, error) {
-	dev, closeDevice, err := opts.openDevice()
-	if err != nil {
+// core is what a store and its views share.
+type core struct {
+	roster *roster.Roster
+	host   *host.Host     // with a port for each of the roster's backends
+	server *server.Server // nil on a connected store
+	undo   []func() error // what Close ends with, last first
+
+	closing sync.Mutex
+}
+
+// On returns the store as one of its devices sees it, named as in [Store.Devices].
+// The view's consumers work on that device, its models are placed there alone,
+// and its VRAM budget, health and figures are that device's. Closing it closes the store.
+func (s *Store) On(device string) (*Store, error) {
+	if device == "" || device == "auto" {
+		return &Store{s.core, s.on[:1]}, nil
+	}
+	all := s.roster.Backends
+	i, err := all.Find(device)
+	if err != nil && s.server == nil {
+		return nil, fmt.Errorf("%w; name the device as you connect", err)
+	} else if err != nil {
 		return nil, err
 	}
-	if err := opts.complete(dev); err != nil {
-		return nil, errors.Join(err, closeDevice())
-	}
-	c := stats.New(opts.Logger)
-	c.SetDevice(dev.Info().Name)
-	s := &Store{
-		opts: opts, dev: dev, closeDevice: closeDevice, counters: c, stopLogging: func() {},
-		topTier: stats.RAM, top: &c.RAM,
-		loads: map[*load]struct{}{}, pinned: map[*block]struct{}{},
-	}
-	s.placer, s.shelf.turns = local{s}, map[string]chan struct{}{}
-	c.RAM.SetBudget(opts.RAM)
-	if !dev.Info().Host {
-		s.topTier, s.top = stats.VRAM, &c.VRAM
-		c.VRAM.SetBudget(opts.VRAM)
-		if s.ram, err = ramcache.New(opts.RAM, dev, c); err != nil {
-			return nil, errors.Join(err, closeDevice())
-		}
-	}
-	s.cache = nvme.NewCache(opts.cache(), c)
-	s.pool = vram.NewPool(dev, s.top, c)
-	s.pipe = pipeline.New(dev, s.ram, c)
-	s.policy = prefetch.New(s.policyBudget(), tiers{s})
-	s.shareRAM()
-	s.watchHealth()
-	if opts.Pack {
-		if err := s.enablePacking(); err != nil {
-			return nil, errors.Join(err, s.Close())
-		}
-		s.policy.RAMCost = ramCost
-		s.policy.SetBudget(s.policyBudget())
-	}
-	if opts.Trace != nil {
-		s.trace.w = trace.NewWriter(opts.Trace)
-	}
-	if opts.LogEvery > 0 {
-		s.stopLogging = stats.StartLogger(c, opts.Logger, opts.LogEvery)
-	}
-	if opts.Socket != "" {
-		if err := s.listen(opts.Socket); err != nil {
-			return nil, errors.Join(err, s.Close())
-		}
-	}
-	return s, nil
+	return &Store{s.core, all[i : i+1]}, nil
 }
 
-// Device returns the device in use, for a program that needs streams or
+// Devices names the store's devices, in the order that they were given. One that is listed again is numbered: "cuda:0#2".
+func (s *Store) Devices() []string { return strings.Split(s.on.String(), ",") }
+
+// Device returns the first device, for a program that needs streams or
 // buffers and has no CUDA binding of its own.
-func (s *Store) Device() vram.Device { return s.dev }
+func (s *Store) Device() vram.Device { return s.on[0].Device() }
+
+// Health probes the device and returns its state, with the first cause unless
+// it is healthy. All stores on one GPU share the state, and it never improves.
+// The probe waits for no queued work. Several devices are lost only if all are,
+// and degraded if any is not healthy.
+//
+// On a lost device the cause is an [ErrDeviceLost]. Calls that wait wake with
+// it, and new ones fail with it. Release, Unload and Close still work, and so do the other devices.
+func (s *Store) Health() (stats.Health, error) { return s.on.Health() }
+
+// Budget returns the first device's budget of the tier that leases point into: VRAM, or RAM with the
+// device none. On a connected store it is no more than the client's quota.
+// It is cheap enough for every forward pass, unlike [Store.Stats].
+func (s *Store) Budget(ctx context.Context) (int64, error) { return s.on[0].Budget(ctx) }
+
+// SetVRAM changes the VRAM budget. When it returns nil, the driver has all that
+// was over the budget back, for the engine to use.
+//
+// If leases hold more than the budget, it frees all else and names them in an
+// [ErrLeased]. The budget stands even so, and the rest goes back as they are
+// released. A budget that the pins do not fit gives an [ErrTooLarge] and changes nothing.
+// Each of several devices gets the budget, or refuses it, by itself.
+func (s *Store) SetVRAM(ctx context.Context, budget int64) error {
+	return public(s.on.SetVRAM(ctx, budget))
+}
+
+// SetRAM changes the RAM budget. What copies in flight hold over it goes back
+// as they end. With the device none, it behaves as SetVRAM does with a GPU.
+func (s *Store) SetRAM(ctx context.Context, budget int64) error {
+	if err := settings.CheckRAM(budget); err != nil {
+		return err
+	}
+	return public(s.on.SetRAM(ctx, budget))
+}
 
 // Close refuses further calls, waits for queued work and frees everything.
 // While leases are out it frees nothing and names them in an [ErrLeased];
@@ -139,64 +97,20 @@ func (s *Store) Device() vram.Device { return s.dev }
 func (s *Store) Close() error {
 	s.closing.Lock()
 	defer s.closing.Unlock()
-	if s.closing.freed {
+	if s.undo == nil {
 		return nil
 	}
-	s.mu.Lock()
-	s.closed = true
-	s.serve()
-	s.mu.Unlock()
-	s.cancel(errStoreClosed)
-	s.calls.Wait()
-	s.awaitKept(context.Background())
-
-	s.mu.Lock()
-	err := s.leasedError("the store", func(*Lease) bool { return true })
-	consumers, models := slices.Clone(s.consumers), slices.Clone(s.models)
-	s.mu.Unlock()
+	err := s.roster.Shut()
 	if err != nil {
 		return err
 	}
-	err = s.control.Close() // only now, so that tierctl can show who keeps the store open
-	s.endBorrowers()
-	for _, c := range consumers {
-		err = errors.Join(err, c.Close())
+	if s.server != nil {
+		err = s.server.Close() // only now, so that tierctl can show who keeps the store open
 	}
-	for _, m := range models {
-		err = errors.Join(err, m.Unload(context.Background()))
+	err = errors.Join(err, s.roster.Close())
+	for _, step := range slices.Backward(s.undo) {
+		err = errors.Join(err, step())
 	}
-	for _, m := range s.abandoned {
-		err = errors.Join(err, m.unreserve())
-	}
-	err = errors.Join(err, s.placer.close())
-	err = errors.Join(err, s.pipe.Close(), s.pool.SetAside(-s.decodeScratch))
-	if s.ram != nil {
-		err = errors.Join(err, unlessLost(s.ram.Close()))
-	}
-	s.stopLogging()
-	err = errors.Join(err, s.stopRecording(nil))
-	s.closing.freed = true
-	return errors.Join(err, s.closeDevice())
-}
-
-// enter counts a call that Close must wait for.
-func (s *Store) enter() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := s.usable(); err != nil {
-		return err
-	}
-	s.calls.Add(1)
-	return nil
-}
-
-// usable is called with s.mu held.
-func (s *Store) usable() error {
-	if s.closed {
-		return errStoreClosed
-	}
-	if err := s.lost(); err != nil {
-		return err
-	}
-	return s.placer.gone()
+	s.undo = nil
+	return err
 }

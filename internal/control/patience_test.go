@@ -18,7 +18,7 @@ func (l lines) Write(p []byte) (int, error) {
 func stopping(t *testing.T) (c *Client, logged lines) {
 	resume := make(chan struct{})
 	path := serve(t, Service{Notices: map[string]func(*Session, *Message) error{
-		"stop": func(*Session, *Message) error { <-resume; return nil },
+		"stop": func(*Session, *Message) error { <-resume; return nil }, //nolint:unparam // a notice's signature
 	}})
 	t.Cleanup(func() { close(resume) })
 	logged = make(lines, 8)

@@ -12,7 +12,7 @@ import (
 
 func TestPinnedProtocol(t *testing.T) {
 	m := loadModule(t)
-	control, tiered, names := m.source(t, "internal/control"), m.source(t, "tiered"), m.exported(t, "internal/control/wire")
+	control, backend, names := m.source(t, "internal/control"), m.exported(t, "internal/backend"), m.exported(t, "internal/control/wire")
 	var f facts
 	for version := wire.Versions.Min; version <= wire.Versions.Max; version++ {
 		f.addf("version %d", version)
@@ -29,16 +29,17 @@ func TestPinnedProtocol(t *testing.T) {
 		"frame":                           typeIn(t, control.Package, "frame"),
 		"call hello params":               typeIn(t, control.Package, "Versions"),
 		"call hello result":               typeIn(t, control.Package, "welcome"),
-		"call status result":              typeIn(t, tiered.Package, "Status"),
+		"call status result":              typeIn(t, backend, "Status"),
+		"call borrow params":              typeIn(t, names, "BorrowParams"),
 		"call borrow result":              typeIn(t, names, "Lender"),
 		"call export result":              types.NewSlice(typeIn(t, m.exported(t, "vram"), "Loan")),
 		"call warm,pin,unpin,wake params": typeIn(t, names, "Target"),
-		"call warm,pin,unpin,wake result": typeIn(t, tiered.Package, "ModelStatus"),
+		"call warm,pin,unpin,wake result": typeIn(t, backend, "ModelStatus"),
 		"notice recall params":            typeIn(t, names, "Recalled"),
 	} {
 		f.addJSON(t, body+" ", typ)
 	}
-	for _, s := range []*source{control, tiered} {
+	for _, s := range []*source{control, m.source(t, "internal/share"), m.source(t, "internal/share/server")} {
 		for _, file := range s.files {
 			for node := range ast.Preorder(file) {
 				f.addHandler(t, s, node)

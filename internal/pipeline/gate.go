@@ -14,9 +14,11 @@ type Turn struct {
 	promoted chan struct{}
 }
 
+var turns atomic.Uint64
+
 // NewTurn returns a place behind all earlier ones.
 func (p *Pipeline) NewTurn(demand bool) *Turn {
-	t := &Turn{serial: p.turns.Add(1), promoted: make(chan struct{})}
+	t := &Turn{serial: turns.Add(1), promoted: make(chan struct{})}
 	if demand {
 		t.Promote()
 	}

@@ -170,17 +170,9 @@ func (l *Lane) bind(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, 
 	return to(ctx)
 }
 
-// Stage is Move to a destination. It waits on the host for the former users,
+// Vacate makes a destination ready for Move. It waits on the host for the former users,
 // since a staging chunk must not sit behind somebody's kernel.
-func (l *Lane) Stage(ctx context.Context, turn *Turn, src Source, to Destination) (*vram.Fence, error) {
-	dst, err := l.vacate(ctx, turn, to)
-	if err != nil {
-		return nil, err
-	}
-	return l.Move(ctx, turn, src, Target{Len: src.Len(), Device: dst})
-}
-
-func (l *Lane) vacate(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, error) {
+func (l *Lane) Vacate(ctx context.Context, turn *Turn, to Destination) (vram.Ptr, error) {
 	dst, fences, err := l.bind(ctx, turn, to)
 	if err != nil {
 		return 0, err
@@ -190,11 +182,11 @@ func (l *Lane) vacate(ctx context.Context, turn *Turn, to Destination) (vram.Ptr
 
 var errNoStaging = errors.New("no room for staging")
 
-// stageHeld is Stage from a RAM entry. Under a budget that has shrunk, staging
+// stageHeld is Vacate and Move from a RAM entry. Under a budget that has shrunk, staging
 // may be waiting for that very entry's room, so this never waits for staging
 // that is short of room, or paused. The entry is then copied as it is, slowly.
 func (l *Lane) stageHeld(ctx context.Context, turn *Turn, src Source, to Destination) (*vram.Fence, error) {
-	dst, err := l.vacate(ctx, turn, to)
+	dst, err := l.Vacate(ctx, turn, to)
 	if err != nil {
 		return nil, err
 	}
@@ -202,7 +194,7 @@ func (l *Lane) stageHeld(ctx context.Context, turn *Turn, src Source, to Destina
 		return nil, errNoStaging
 	}
 	defer l.moving.RUnlock()
-	if l.ram.ScratchRoom() < ChunkFor(l.counters.RAM.Budget()) {
+	if l.ram.ScratchRoom() < ChunkFor(l.budget.Budget()) {
 		return nil, errNoStaging
 	}
 	m := &move{Pipeline: l.Pipeline, turn: turn, src: src, targets: []Target{{Len: src.Len(), Device: dst}}}

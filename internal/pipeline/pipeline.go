@@ -58,25 +58,37 @@ type Target struct {
 	Host     []byte
 }
 
-// Pipeline is shared by all of a store's consumers.
+// Pipeline is shared by all of one device's consumers.
 type Pipeline struct {
+	*staging
 	dev      vram.Device
-	ram      *ramcache.Cache // nil if the device's memory is the host's
 	counters *stats.Counters
 
-	moving    sync.RWMutex // read-locked by whatever has chosen a chunk size
-	turns     atomic.Uint64
-	reading   gate
-	ring      gate         // in bytes
 	staged    lazyStream   // never waits for another stream, so the ring always drains
 	unpacker  *unpacker    // nil unless enabled
 	consumers atomic.Int64 // lanes with a stream
 	inFlight  sync.WaitGroup
 }
 
+// staging is what the pipelines of a store's devices have between them.
+type staging struct {
+	ram    *ramcache.Cache // nil if the device's memory is the host's
+	budget *stats.Memory   // of RAM
+
+	moving  sync.RWMutex // read-locked by whatever has chosen a chunk size
+	reading gate
+	ring    gate // in bytes
+}
+
 // New returns a pipeline that takes its staging memory from ram.
 func New(dev vram.Device, ram *ramcache.Cache, c *stats.Counters) *Pipeline {
-	return &Pipeline{dev: dev, ram: ram, counters: c, reading: gate{capacity: readers}, ring: gate{capacity: maxRing}}
+	shared := &staging{ram: ram, budget: &c.RAM, reading: gate{capacity: readers}, ring: gate{capacity: maxRing}}
+	return &Pipeline{staging: shared, dev: dev, counters: c}
+}
+
+// Beside returns a pipeline to another device, which shares p's readers and its ring.
+func (p *Pipeline) Beside(dev vram.Device, c *stats.Counters) *Pipeline {
+	return &Pipeline{staging: p.staging, dev: dev, counters: c}
 }
 
 // ChunkFor returns the size of a staging chunk under a RAM budget. That much must always be left to the pipeline.

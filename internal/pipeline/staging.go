@@ -18,11 +18,11 @@ type chunk struct {
 // chunkSize is a power of two, so that chunks are found again on the free lists.
 // It holds for as long as p.moving is read-locked.
 func (p *Pipeline) chunkSize(total int64) int64 {
-	return min(ChunkFor(p.counters.RAM.Budget()), 1<<bits.Len64(uint64(max(total, minChunk)-1)))
+	return min(ChunkFor(p.budget.Budget()), 1<<bits.Len64(uint64(max(total, minChunk)-1)))
 }
 
 func (p *Pipeline) takeChunk(ctx context.Context, turn *Turn, size int64) (*chunk, error) {
-	ticket, err := p.ring.enter(ctx, turn, max(size, min(ChunkFor(p.counters.RAM.Budget()), maxRing/maxChunks)))
+	ticket, err := p.ring.enter(ctx, turn, max(size, min(ChunkFor(p.budget.Budget()), maxRing/maxChunks)))
 	if err != nil {
 		return nil, err
 	}
@@ -65,6 +65,15 @@ func (p *Pipeline) after(f *vram.Fence, do func()) {
 	})
 }
 
+// Download queues a copy from the device into staging or a RAM entry.
+func (p *Pipeline) Download(dst []byte, src vram.Ptr) (*vram.Fence, error) {
+	stream, err := p.staged.get(p)
+	if err != nil {
+		return nil, err
+	}
+	return stream.Download(dst, src)
+}
+
 // ReadBack copies device memory that nothing is writing into dst, which may lie on the Go heap.
 func (p *Pipeline) ReadBack(ctx context.Context, dst []byte, src vram.Ptr) error {
 	if p.ram == nil {
@@ -82,10 +91,6 @@ func (p *Pipeline) ReadBack(ctx context.Context, dst []byte, src vram.Ptr) error
 }
 
 func (p *Pipeline) readChunkBack(ctx context.Context, dst []byte, src vram.Ptr) (int, error) {
-	stream, err := p.staged.get(p)
-	if err != nil {
-		return 0, err
-	}
 	p.moving.RLock()
 	defer p.moving.RUnlock()
 	c, err := p.takeChunk(ctx, p.NewTurn(true), p.chunkSize(maxChunk))
@@ -98,7 +103,7 @@ func (p *Pipeline) readChunkBack(ctx context.Context, dst []byte, src vram.Ptr) 
 		return 0, err
 	}
 	mem = mem[:min(len(dst), len(mem))]
-	if c.busyUntil, err = stream.Download(mem, src); err != nil {
+	if c.busyUntil, err = p.Download(mem, src); err != nil {
 		return 0, err
 	}
 	// Not cancellable: the caller may free src as soon as this returns.

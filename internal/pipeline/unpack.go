@@ -54,6 +54,14 @@ func WithScratch(bytes, granule int64) int64 {
 	}
 }
 
+// LeastBudget returns the budget that holds so many bytes of blocks, in a store whose decoding now takes scratch.
+func LeastBudget(blocks, scratch, granule int64) int64 {
+	if scratch == 0 {
+		return blocks
+	}
+	return max(WithScratch(blocks, granule), blocks+scratch)
+}
+
 // unpacker copies parcels into a ring of scratch slots and decodes them from
 // there, on two streams, so that decoding one overlaps copying the next.
 type unpacker struct {
@@ -88,7 +96,7 @@ func (p *Pipeline) EnableUnpacking(scratch int64, open func() (Decoder, error)) 
 		count = min(max(scratch/hostParcel, deviceSlots), readers)
 		u.parcel, u.vacant = min(scratch/count/vram.Alignment*vram.Alignment, hostParcel), make(chan vram.Ptr, count)
 	} else {
-		u.parcel = min(scratch/count, ChunkFor(p.counters.RAM.Budget()))
+		u.parcel = min(scratch/count, ChunkFor(p.budget.Budget()))
 	}
 	for i := range count {
 		at := u.scratch.Ptr + vram.Ptr(i*u.parcel)
@@ -139,7 +147,7 @@ func (p *Pipeline) MaxParcel() int64 {
 	u := p.unpacker
 	select {
 	case <-u.ready:
-		if u.err == nil && (p.ram == nil || u.parcel <= ChunkFor(p.counters.RAM.Budget())) {
+		if u.err == nil && (p.ram == nil || u.parcel <= ChunkFor(p.budget.Budget())) {
 			return u.parcel
 		}
 	default:

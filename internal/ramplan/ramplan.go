@@ -19,8 +19,8 @@ func PolicyBudget(device vram.Info, top, ram int64) prefetch.Budget {
 
 // Claims is a RAM budget and what a policy's plan wants of it. Equal claims have equal shares.
 type Claims struct {
-	budget, kept, readAhead int64
-	roomy                   bool
+	Budget, Kept, ReadAhead int64
+	Roomy                   bool
 }
 
 // ClaimsOf returns the policy's present claims on a budget.
@@ -32,11 +32,11 @@ func ClaimsOf(p *prefetch.Policy, budget int64) Claims {
 // Shares divides what the plan does not keep between the staging ring and the
 // cache. If they overdrew, they would keep unpinning each other's buffers.
 func (c Claims) Shares() (ring, cache int64) {
-	rest := c.budget - c.kept
-	if c.roomy { // only sleeping models want the cache, and they leave the ring idle
-		ring = pipeline.RingFor(rest, c.budget)
+	rest := c.Budget - c.Kept
+	if c.Roomy { // only sleeping models want the cache, and they leave the ring idle
+		ring = pipeline.RingFor(rest, c.Budget)
 		return ring, rest - min(ring, rest/8)
 	}
-	ring = pipeline.RingFor(rest/3, c.budget)
-	return ring, max(rest-c.readAhead-ring, 0)
+	ring = pipeline.RingFor(rest/3, c.Budget)
+	return ring, max(rest-c.ReadAhead-ring, 0)
 }

@@ -1,6 +1,11 @@
 package wire
 
-import "github.com/tierstore/tierstore/vram"
+import (
+	"cmp"
+	"strings"
+
+	"github.com/tierstore/tierstore/vram"
+)
 
 // The methods by which a client borrows weights.
 const (
@@ -26,15 +31,36 @@ const (
 // Recall is the server's notice.
 const Recall = "recall"
 
+// BorrowParams say which of the server's devices a client wants. The zero value means the first.
+type BorrowParams struct {
+	Device string `json:"device,omitempty"` // as the client names it
+	UUID   string `json:"uuid,omitempty"`   // of a GPU, which then leaves only the name's "#2" to compare
+}
+
+// Matches reports whether l is the device wanted.
+func (p BorrowParams) Matches(l Lender) bool {
+	if p.UUID == "" {
+		return p.Device == "" || p.Device == l.Label()
+	}
+	_, wanted, _ := strings.Cut(p.Device, "#")
+	_, has, _ := strings.Cut(l.Label(), "#")
+	return p.UUID == l.UUID && wanted == has
+}
+
 // Lender is the answer to Borrow.
 type Lender struct {
-	Device    string `json:"device"`
+	Device    string `json:"device"`         // "cuda:N", "sim" or "none"
+	Name      string `json:"name,omitempty"` // among the server's devices, if that differs
 	UUID      string `json:"uuid,omitempty"` // of a GPU
 	Granule   int64  `json:"granule"`
 	CacheDir  string `json:"cache_dir"`
 	CacheSize int64  `json:"cache_size,omitempty"`
 	Scratch   int64  `json:"scratch,omitempty"` // if it packs
+	Quota     int64  `json:"quota,omitempty"`   // the most that the client may lease and pin
 }
+
+// Label returns the server's name for the device.
+func (l Lender) Label() string { return cmp.Or(l.Name, l.Device) }
 
 // AttachParams name a model that the client has opened too. Digest covers its files and its layout.
 type AttachParams[G any] struct {

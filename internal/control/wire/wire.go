@@ -56,6 +56,8 @@ type SleepParams struct {
 type BudgetParams struct {
 	VRAM string `json:"vram,omitempty"`
 	RAM  string `json:"ram,omitempty"`
+	// Device is the one whose VRAM budget is meant. The default is a borrower's own, and else each.
+	Device string `json:"device,omitempty"`
 }
 
 // Budgets is the answer to Budget.
@@ -66,4 +68,13 @@ type Budgets struct {
 	RAMBudget  int64    `json:"ram_budget_bytes"`
 	RAMUsed    int64    `json:"ram_used_bytes"`
 	Warnings   []string `json:"warnings,omitempty"`
+	// Devices has each of several. The VRAM figures above are then their sums.
+	Devices []DeviceBudget `json:"devices,omitempty"`
+}
+
+// DeviceBudget is one device's part of Budgets.
+type DeviceBudget struct {
+	Device     string `json:"device"`
+	VRAMBudget int64  `json:"vram_budget_bytes"`
+	VRAMUsed   int64  `json:"vram_used_bytes"`
 }

@@ -1,0 +1,129 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/tierstore/tierstore/internal/backend"
+	"github.com/tierstore/tierstore/stats"
+)
+
+// statusBatch is how many blocks or groups are looked at for one hold of the engine's lock.
+const statusBatch = 256
+
+// Status implements [backend.Backend].
+func (e *Engine) Status() backend.Status {
+	status := backend.Status{Device: e.name, DeviceModel: e.dev.Info().Model, Stats: e.Stats(), Models: []backend.ModelStatus{}}
+	e.mu.Lock()
+	placements := slices.DeleteFunc(slices.Clone(e.placements), func(p *Placement) bool { return !p.inUse() })
+	accounts := slices.Clone(e.accounts)
+	for _, a := range accounts {
+		client := backend.ClientStatus{Name: a.name}
+		if q := a.quota; q != nil {
+			client.QuotaBytes, client.HeldBytes = q.limit, q.held
+		}
+		status.Clients = append(status.Clients, client)
+	}
+	e.mu.Unlock()
+	for _, p := range placements {
+		status.Models = append(status.Models, p.Status())
+	}
+	for i, a := range accounts {
+		status.Clients[i].Leases, status.Clients[i].MappedBytes = a.client.Holdings()
+	}
+	return status
+}
+
+// Leases implements [backend.Backend].
+func (e *Engine) Leases() []string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return describe(e.leases())
+}
+
+// Status says where the model's bytes are.
+func (p *Placement) Status() backend.ModelStatus {
+	e, m := p.engine, p.manifest
+	status := backend.ModelStatus{Name: p.name, Path: m.Path, Groups: make([]backend.GroupStatus, len(p.groups))}
+	e.mu.Lock()
+	status.Priority, status.Asleep = p.priority, p.policy != nil && p.policy.Asleep()
+	e.mu.Unlock()
+
+	where, holders := p.blockTiers(), p.holders()
+	var total tierBytes
+	for i, tier := range where {
+		total[tier] += m.Blocks[i].Extents.Bytes()
+	}
+	status.Bytes, status.VRAMBytes, status.RAMBytes = total.sum(), total[stats.VRAM], total[stats.RAM]
+	for i := range m.Groups {
+		g := &m.Groups[i]
+		var in tierBytes
+		for block, bytes := range m.Pieces(g) {
+			in[where[block]] += bytes
+		}
+		status.Groups[i] = backend.GroupStatus{
+			Name: g.Name, Bytes: in.sum(), VRAMBytes: in[stats.VRAM], RAMBytes: in[stats.RAM],
+			Tier: max(in.slowest(), e.topTier), Expert: g.Expert, Holders: holders[i],
+		}
+	}
+	e.inBatches(len(p.groups), func(i int) { status.Groups[i].Pinned = p.groups[i].pinned })
+	return status
+}
+
+// inBatches calls visit for 0 to n-1 with e.mu held.
+func (e *Engine) inBatches(n int, visit func(i int)) {
+	for start := 0; start < n; start += statusBatch {
+		e.mu.Lock()
+		for i := start; i < min(start+statusBatch, n); i++ {
+			visit(i)
+		}
+		e.mu.Unlock()
+	}
+}
+
+// blockTiers returns the fastest tier that has each block.
+func (p *Placement) blockTiers() []stats.Tier {
+	where := slices.Repeat([]stats.Tier{stats.NVMe}, len(p.blocks))
+	p.engine.inBatches(len(where), func(i int) {
+		if p.blocks[i].filled {
+			where[i] = p.engine.topTier
+		}
+	})
+	for i, tier := range where {
+		if tier == stats.NVMe && p.blocks[i].onHost().InRAM() {
+			where[i] = stats.RAM
+		}
+	}
+	return where
+}
+
+// holders returns who has a lease on each group.
+func (p *Placement) holders() map[int][]string {
+	p.engine.mu.Lock()
+	leases := p.engine.leases()
+	p.engine.mu.Unlock()
+	holders := map[int][]string{}
+	for _, l := range leases {
+		if l.placement != p {
+			continue
+		}
+		for g := range l.each {
+			if name := l.consumer.name; !slices.Contains(holders[g.index], name) {
+				holders[g.index] = append(holders[g.index], name)
+			}
+		}
+	}
+	return holders
+}
+
+type tierBytes [stats.NVMe + 1]int64
+
+func (t tierBytes) sum() int64 { return t[stats.VRAM] + t[stats.RAM] + t[stats.NVMe] }
+
+func (t tierBytes) slowest() (slowest stats.Tier) {
+	for tier, bytes := range t {
+		if bytes > 0 {
+			slowest = stats.Tier(tier)
+		}
+	}
+	return slowest
+}
