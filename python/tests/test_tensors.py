@@ -60,7 +60,7 @@ def test_leased_as_torch(file, tensors, device):
 
 
 def test_torch_from_dlpack(file, tensors, device):
-    del tensors["F4"]
+    tensors.pop("F4", None)
     with Store(device) as store, store.load(file, groups=[Group("all", list(tensors))]).acquire("all") as lease:
         assert_same({name: torch.from_dlpack(lease[name]) for name in lease}, tensors, device)
         assert torch.from_dlpack(lease["BF16"]).data_ptr() == lease["BF16"].address
