@@ -39,7 +39,7 @@ func TestPinnedProtocol(t *testing.T) {
 	} {
 		f.addJSON(t, body+" ", typ)
 	}
-	for _, s := range []*source{control, m.source(t, "internal/share"), m.source(t, "internal/share/server")} {
+	for _, s := range []*source{control, m.source(t, "internal/share"), m.source(t, "internal/share/server"), m.source(t, "internal/share/client")} {
 		for _, file := range s.files {
 			for node := range ast.Preorder(file) {
 				f.addHandler(t, s, node)
