@@ -47,7 +47,9 @@ ENTRY(resume, (tierstore_handle pending, int64_t timeout_ms), goResume(pending, 
 ENTRY(cancel, (tierstore_handle pending), goCancel(pending))
 
 ENTRY(open, (const char *options, tierstore_store *store), goOpen(options, store))
-ENTRY(connect, (const char *socket, tierstore_store *store), goConnect(socket, store))
+ENTRY(connect, (const char *socket, tierstore_store *store), goConnect(socket, NULL, store))
+ENTRY(connect_to, (const char *socket, const char *device, tierstore_store *store), goConnect(socket, device, store))
+ENTRY(on, (tierstore_store store, const char *device, tierstore_store *view), goOn(store, device, view))
 ENTRY(close, (tierstore_store store), goClose(store))
 ENTRY(store_info, (tierstore_store store, char **json), goStoreInfo(store, json))
 ENTRY(stats, (tierstore_store store, char **json), goStats(store, json))

@@ -18,18 +18,20 @@ func premature(err error) bool {
 	return held || errors.Is(err, tiered.ErrLeased) || errors.Is(err, vram.ErrCapturing)
 }
 
-// end frees a resource and its handle, unless it is too early for that.
-// What was dropped may be in its way, or may be waiting for it.
 func end[T resource](h handle) C.tierstore_status {
-	return with(h, func(r T) error {
+	return with(h, func(r T) error { return finish(h, r) })
+}
+
+// finish frees a resource and its handle, unless it is too early for that.
+// What was dropped may be in its way, or may be waiting for it.
+func finish(h handle, r resource) error {
+	r.owner().dropped.retry()
+	err := r.free()
+	if !premature(err) {
+		handles.remove(h)
 		r.owner().dropped.retry()
-		err := r.free()
-		if !premature(err) {
-			handles.remove(h)
-			r.owner().dropped.retry()
-		}
-		return err
-	})
+	}
+	return err
 }
 
 //export goDrop

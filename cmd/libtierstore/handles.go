@@ -29,7 +29,7 @@ type resource interface {
 // owned is embedded in resources.
 type owned struct{ store *store }
 
-func (o owned) owner() *store { return o.store }
+func (o owned) owner() *store { return o.store.owner() }
 
 // table gives out handles in sequence, so that none comes twice.
 type table struct {

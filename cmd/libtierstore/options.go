@@ -13,16 +13,17 @@ import (
 
 type storeOptions struct {
 	budgets
-	Device    string `json:"device"`
-	CacheDir  string `json:"cache_dir"`
-	CacheSize amount `json:"cache_size"`
-	Pack      bool   `json:"pack"`
-	Reads     string `json:"reads"`
-	Trace     string `json:"trace"`
-	Socket    socket `json:"socket"`
+	Device     string `json:"device"`
+	CacheDir   string `json:"cache_dir"`
+	CacheSize  amount `json:"cache_size"`
+	Pack       bool   `json:"pack"`
+	Reads      string `json:"reads"`
+	Trace      string `json:"trace"`
+	Socket     socket `json:"socket"`
+	ClientVRAM amount `json:"client_vram"`
 }
 
-// tiered leaves out a VRAM budget that is a share of the device, and the trace, whose path it resolves in o.
+// tiered leaves out the devices, what may be a share of them, and the trace, whose path it resolves in o.
 func (o *storeOptions) tiered() (tiered.Options, error) {
 	reads, err := settings.ParseReads(cmp.Or(o.Reads, "auto"))
 	if err != nil {
@@ -34,7 +35,7 @@ func (o *storeOptions) tiered() (tiered.Options, error) {
 	}.Resolve(nil)
 	o.Trace = r.Trace
 	return tiered.Options{
-		Device: o.Device, VRAM: r.VRAM, RAM: r.RAM, Reads: reads, Socket: r.Socket,
+		VRAM: r.VRAM, RAM: r.RAM, Reads: reads, Socket: r.Socket,
 		Pack: o.Pack, CacheDir: r.CacheDir, CacheSize: r.CacheSize,
 	}, err
 }

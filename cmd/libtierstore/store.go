@@ -9,32 +9,41 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/tierstore/tierstore/internal/backend"
 	"github.com/tierstore/tierstore/internal/home"
 	"github.com/tierstore/tierstore/internal/settings"
+	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/tiered"
 )
 
+// store is a store or, if whole is another, one device's view of that.
 type store struct {
 	*tiered.Store
-	closeTrace func() error
-	dropped    leftovers
+	whole   *store
+	dropped *leftovers   // the whole store's
+	cleanUp func() error // closes what the store was given
 }
 
 func newStore(s *tiered.Store) *store {
-	return &store{Store: s, closeTrace: func() error { return nil }}
+	whole := &store{Store: s, dropped: new(leftovers), cleanUp: func() error { return nil }}
+	whole.whole = whole
+	return whole
 }
 
 func (*store) kind() string    { return "store" }
-func (s *store) owner() *store { return s }
+func (s *store) owner() *store { return s.whole }
 
 func (s *store) free() error {
+	if s != s.whole { // a view holds nothing
+		return nil
+	}
 	err := s.Close()
 	if premature(err) {
 		return err
 	}
 	handles.removeAllOf(s)
-	return errors.Join(err, s.closeTrace())
+	return errors.Join(err, s.cleanUp())
 }
 
 func openStore(o *storeOptions) (*store, error) {
@@ -42,18 +51,27 @@ func openStore(o *storeOptions) (*store, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := newStore(nil)
+	devices, err := settings.OpenDevices(o.Device, opts.VRAM)
+	if err != nil {
+		return nil, err
+	}
+	s, closeTrace := newStore(nil), func() error { return nil }
+	s.cleanUp = sync.OnceValue(func() error { return errors.Join(closeTrace(), settings.CloseDevices(devices)) })
+	if opts.ClientVRAM, err = settings.Quota(size.Size(o.ClientVRAM), devices); err != nil {
+		return nil, errors.Join(err, s.cleanUp())
+	}
 	if o.Trace != "" {
 		file, err := trace.Create(o.Trace)
 		if errors.Is(err, trace.ErrForeign) {
-			return nil, badArgument("%w", err)
-		} else if err != nil {
-			return nil, err
+			err = badArgument("%w", err)
 		}
-		opts.Trace, s.closeTrace = file, sync.OnceValue(file.Close)
+		if err != nil {
+			return nil, errors.Join(err, s.cleanUp())
+		}
+		opts.Trace, closeTrace = file, file.Close
 	}
-	if s.Store, err = tiered.Open(opts); err != nil {
-		return nil, errors.Join(err, s.closeTrace())
+	if s.Store, err = tiered.OpenOn(opts, devices...); err != nil {
+		return nil, errors.Join(err, s.cleanUp())
 	}
 	if o.VRAM.Percent > 0 && !s.Device().Info().Host {
 		if err := s.setBudgets(context.Background(), budgets{VRAM: o.VRAM}); err != nil {
@@ -64,18 +82,30 @@ func openStore(o *storeOptions) (*store, error) {
 }
 
 func (s *store) setBudgets(ctx context.Context, b budgets) error {
-	vram, vramErr := b.vram(s.Device())
-	ram, ramErr := b.ram()
-	if err := cmp.Or(vramErr, ramErr); err != nil {
+	ram, err := b.ram()
+	if err != nil {
 		return err
 	}
-	if vram > 0 {
-		vramErr = s.SetVRAM(ctx, vram)
+	if b.VRAM != (amount{}) {
+		err = backend.Each(s.Devices(), func(device string) error { return s.setVRAM(ctx, device, b) })
 	}
 	if ram > 0 {
-		ramErr = s.SetRAM(ctx, ram)
+		err = errors.Join(err, s.SetRAM(ctx, ram))
 	}
-	return errors.Join(vramErr, ramErr)
+	return err
+}
+
+// setVRAM takes a share of that very device.
+func (s *store) setVRAM(ctx context.Context, device string, b budgets) error {
+	view, err := s.On(device)
+	if err != nil {
+		return err
+	}
+	budget, err := b.vram(view.Device())
+	if err != nil || budget == 0 {
+		return err
+	}
+	return view.SetVRAM(ctx, budget)
 }
 
 //export goOpen
@@ -94,7 +124,7 @@ func goOpen(options *C.const_char, out *handle) C.tierstore_status {
 }
 
 //export goConnect
-func goConnect(socket *C.const_char, out *handle) C.tierstore_status {
+func goConnect(socket, device *C.const_char, out *handle) C.tierstore_status {
 	return enter(func() error {
 		if err := required("store", out); err != nil {
 			return err
@@ -103,7 +133,7 @@ func goConnect(socket *C.const_char, out *handle) C.tierstore_status {
 		if err != nil {
 			return err
 		}
-		s, err := tiered.Connect(context.Background(), path)
+		s, err := tiered.ConnectTo(context.Background(), path, C.GoString(device))
 		if err == nil {
 			*out = handles.add(newStore(s))
 		}
@@ -111,16 +141,33 @@ func goConnect(socket *C.const_char, out *handle) C.tierstore_status {
 	})
 }
 
+//export goOn
+func goOn(h handle, device *C.const_char, out *handle) C.tierstore_status {
+	return with(h, func(s *store) error {
+		if err := cmp.Or(required("device", device), required("view", out)); err != nil {
+			return err
+		}
+		view, err := s.On(C.GoString(device))
+		if err == nil {
+			*out = handles.add(&store{Store: view, whole: s.whole, dropped: s.dropped})
+		}
+		return err
+	})
+}
+
 //export goClose
-func goClose(h handle) C.tierstore_status { return end[*store](h) }
+func goClose(h handle) C.tierstore_status {
+	return with(h, func(s *store) error { return finish(h, s.whole) })
+}
 
 //export goStoreInfo
 func goStoreInfo(h handle, out **C.char) C.tierstore_status {
 	return with(h, func(s *store) error {
 		return reply(out, struct {
 			Device   string   `json:"device"`
+			Devices  []string `json:"devices"`
 			Warnings []string `json:"warnings,omitempty"`
-		}{s.Device().Info().Name, settings.DeviceWarnings(s.Device())})
+		}{s.Device().Info().Name, s.Devices(), settings.DeviceWarnings(s.Device())})
 	})
 }
 

@@ -25,7 +25,7 @@ extern "C" {
 #define TIERSTORE_VERSION "0.1.0"
 
 typedef uint64_t tierstore_handle;
-typedef tierstore_handle tierstore_store;    // a pair of budgets on one device
+typedef tierstore_handle tierstore_store;    // budgets on one or more devices, or one device's view of them
 typedef tierstore_handle tierstore_model;    // a checkpoint in a store
 typedef tierstore_handle tierstore_consumer; // one caller's stream, and its order of access
 typedef tierstore_handle tierstore_lease;    // groups held in place for a consumer
@@ -83,14 +83,22 @@ tierstore_status tierstore_cancel(tierstore_handle pending);
 
 // ---- Stores
 
-// Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace", "socket".
+// Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace", "socket", "client_vram".
+// Several devices are a list, "cuda:0,cuda:1", or "all". Consumers work on the first; for another, see tierstore_on().
 tierstore_status tierstore_open(const char *options, tierstore_store *store);
 // A store whose weights belong to the server at the socket; NULL is where tierctl looks. Its leases are mapped read-only.
 tierstore_status tierstore_connect(const char *socket, tierstore_store *store);
+// As tierstore_connect(), to one of the server's devices; NULL is its first. A GPU is named as this process numbers it.
+tierstore_status tierstore_connect_to(const char *socket, const char *device, tierstore_store *store);
+// The store as one of its "devices" sees it. The view's consumers work on that device, its models are placed
+// there alone, and its VRAM budget and figures are that device's. A view need not be freed, since it ends with
+// the store. Closing it closes the store; tierstore_drop() ends only its handle, and what was made through it goes on.
+tierstore_status tierstore_on(tierstore_store store, const char *device, tierstore_store *view);
 // Frees everything. While leases are out it frees nothing, refuses new work, and
 // gives TIERSTORE_ERR_LEASED; call it again after their release.
 tierstore_status tierstore_close(tierstore_store store);
-// {"device": "cuda:0" | "sim" | "none", "warnings"}. Show the warnings, if any: they say why "auto" found no GPU.
+// {"device": "cuda:0" | "sim" | "none", "devices", "warnings"}. "device" is where its consumers work. "devices" names
+// each for tierstore_on(), with one that is listed again as "cuda:0#2". Show the warnings, if any: they say why "auto" found no GPU.
 tierstore_status tierstore_store_info(tierstore_store store, char **json);
 tierstore_status tierstore_stats(tierstore_store store, char **json);
 // The budget of the tier that leases point into. It is cheap enough for every forward pass.

@@ -1,6 +1,7 @@
 package settings
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/cuda"
 	"github.com/tierstore/tierstore/internal/errs"
+	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -101,4 +103,22 @@ func Labels(devices []vram.Device) []string {
 		}
 	}
 	return labels
+}
+
+// Smallest returns the device with the least memory, of which a share is taken when one number must serve them all.
+func Smallest(devices []vram.Device) vram.Device {
+	total := func(dev vram.Device) int64 {
+		_, total, _ := dev.Memory() // one that fails comes first, and fails again for whoever takes the share
+		return total
+	}
+	return slices.MinFunc(devices, func(a, b vram.Device) int { return cmp.Compare(total(a), total(b)) })
+}
+
+// Quota works out what one client may hold. A share is of the smallest device.
+func Quota(written size.Size, devices []vram.Device) (int64, error) {
+	quota, err := written.Budget(func() (int64, error) {
+		_, total, err := Smallest(devices).Memory()
+		return total, err
+	})
+	return quota, named("the clients' quota", err)
 }

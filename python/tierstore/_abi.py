@@ -69,6 +69,8 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "cancel": (_HANDLE,),
     "open": (_TEXT, _NEW_HANDLE),
     "connect": (_TEXT, _NEW_HANDLE),
+    "connect_to": (_TEXT, _TEXT, _NEW_HANDLE),
+    "on": (_HANDLE, _TEXT, _NEW_HANDLE),
     "close": (_HANDLE,),
     "store_info": (_HANDLE, _NEW_JSON),
     "stats": (_HANDLE, _NEW_JSON),

@@ -39,7 +39,7 @@ class Selection:
         consumer = store._consumer(stream)
         lease = Lease(self, stream)
         call(lib.tierstore_acquire, consumer, self.model._handle, *self._names, out=lease._handle)
-        if store.device == "sim":  # its tensors are read by the host, which no stream holds up
+        if store._simulated:  # its tensors are read by the host, which no stream holds up
             check(lib.tierstore_sync(consumer, None))
         return lease
 

@@ -37,7 +37,9 @@ class Link:
         for warning in info.get("warnings", ()):
             warnings.warn(warning, RuntimeWarning, stacklevel=3)
         self.device: str = info["device"]
+        self.devices: tuple[str, ...] = tuple(info["devices"])
         self.closed = False
+        self._simulated = self.device.startswith("sim")
         self._gpu = int(self.device.removeprefix("cuda:")) if self.device.startswith("cuda:") else None
         self._dlpack_device = (_dlpack.CPU, 0) if self._gpu is None else (_dlpack.CUDA, self._gpu)
         self._consumers = _Consumers()

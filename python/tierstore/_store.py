@@ -7,7 +7,7 @@ import ctypes
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -30,17 +30,23 @@ Size = int | str
 
 
 class Store(Link):
-    """Holds models under one pair of budgets. It is safe for use from many threads.
+    """Holds models under a VRAM budget for each of its devices, and one for RAM. It is safe for use from many threads.
 
     The device is "auto", "cuda", "cuda:N", "cpu" (or "none") or "sim". Sizes are bytes, or text such as "8GiB" or
     "50%". Memory is taken only as weights are acquired. `trace` names a file to record for `tierctl simulate`.
     With `pack`, BF16 weights move in a lossless form of two thirds their size, kept in the cache folder.
     `socket` lets `tierctl` inspect and steer the store: a path, or True for where it looks by default.
+    `client_vram` is the most that one client of that socket may lease and pin.
+
+    Several devices are a list, "cuda:0,cuda:1" or "all". `devices` names them, and `device` is the first, where
+    leases point. For another, see `on`.
     """
+
+    _whole: Store | None = None  # of which this is a view
 
     def __init__(
         self,
-        device: str | int | torch.device = "auto",
+        device: str | int | torch.device | Sequence[str | int | torch.device] = "auto",
         vram: Size | None = None,
         ram: Size | None = None,
         cache_dir: Path | None = None,
@@ -50,9 +56,10 @@ class Store(Link):
         pack: bool = False,
         socket: Path | bool | None = None,
         reads: Literal["nomap", "auto", "buffered"] = "auto",
+        client_vram: Size | None = None,
     ) -> None:
         options = {
-            "device": _device_name(device),
+            "device": _device_list(device),
             "vram": vram,
             "ram": ram,
             # Go reads the environment once, as it is loaded, and would miss a later change.
@@ -62,12 +69,34 @@ class Store(Link):
             "pack": bool(pack),
             "socket": _socket(socket),
             "reads": reads,
+            "client_vram": client_vram,
         }
         handle = Handle()
         check(library().tierstore_open(encode_json(options), handle))
         super().__init__(handle, connected=False)
+        self._views: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
         if trace is not None:
             atexit.register(_end_trace, weakref.ref(self))
+
+    def on(self, device: str | int | torch.device) -> Store:
+        """Return the store as one of its `devices` sees it.
+
+        The view's models are placed and leased on that device alone, and its VRAM budget and figures are that
+        device's. Closing it closes the store.
+        """
+        name, whole = _device_name(device), self._whole or self
+        if name == "auto":
+            name = self.devices[0]
+        if self.devices == (name,):
+            return self
+        view = whole._views.get(name)
+        if view is None:
+            handle = Handle()
+            check(library().tierstore_on(whole._handle, encode(name), handle))
+            view = _adopt(handle, whole._connected)
+            view._whole, view.closed = whole, whole.closed
+            view = whole._views.setdefault(name, view)
+        return view
 
     def load(
         self,
@@ -141,7 +170,9 @@ class Store(Link):
 
     def close(self) -> None:
         """Free everything. While a lease or an exported tensor is out, refuse new work and raise LeasedError."""
-        self.closed = True
+        whole = self._whole or self
+        for store in (whole, *whole._views.values()):
+            store.closed = True
         try:
             with suppress(ClosedError):
                 self._ask(lambda: check(library().tierstore_close(self._handle)))
@@ -156,10 +187,10 @@ class Store(Link):
         try:
             self.close()
         except LeasedError:
-            self._handle.drop()
+            (self._whole or self)._handle.drop()
 
     def __repr__(self) -> str:
-        return f"<Store on {self.device}{', closed' if self.closed else ''}>"
+        return f"<Store on {','.join(self.devices)}{', closed' if self.closed else ''}>"
 
     def _open(self, path: Path, alone: bool, name: str | None = None) -> Model:
         return self._model(library().tierstore_load, encode_path(path), {"alone": alone, "name": name}, None)
@@ -178,15 +209,34 @@ class Store(Link):
         return Model(self, handle)
 
 
+def _adopt(handle: Handle, connected: bool) -> Store:
+    store = Store.__new__(Store)
+    Link.__init__(store, handle, connected)
+    store._views = weakref.WeakValueDictionary()
+    return store
+
+
+def _device_list(devices: str | int | torch.device | Sequence[str | int | torch.device]) -> str:
+    if isinstance(devices, str):
+        devices = [name.strip() for name in devices.split(",")]
+    elif not isinstance(devices, Sequence):
+        devices = [devices]
+    if not devices:
+        raise ArgumentError("the list of devices is empty; name one at least, or use 'auto'")
+    return ",".join("all" if device == "all" else _device_name(device) for device in devices)
+
+
 def _device_name(device: str | int | torch.device) -> str:
     name = f"cuda:{device}" if isinstance(device, int) else str(device)
-    kind = name.partition(":")[0]
+    if "," in name or name == "all":
+        raise ArgumentError(f"{name!r} stands for several devices; name one, such as 'cuda:1'")
+    kind = name.partition("#")[0].partition(":")[0]
     if kind == "cpu":
         return "none"
     if name == "cuda":
         torch = sys.modules.get("torch")
         return f"cuda:{torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0}"
-    if kind != "cuda" and name not in ("auto", "none", "sim"):
+    if kind not in ("cuda", "sim") and name not in ("auto", "none"):
         raise ArgumentError(f"the device is {name!r}; use 'auto', 'cuda', 'cuda:N', 'cpu' or 'sim'")
     return name
 
@@ -195,16 +245,16 @@ def _absolute(path: Path | None) -> str | None:
     return None if path is None else os.path.abspath(os.path.expanduser(os.fsdecode(path)))
 
 
-def connect(socket: Path | None = None) -> Store:
+def connect(socket: Path | None = None, device: str | int | torch.device = "auto") -> Store:
     """Return a store whose weights belong to `tierctl serve`, at the socket or where tierctl looks by default.
 
     Processes that load the same model share one copy, which outlasts them. Its memory is mapped read-only.
+    `device` chooses among the server's, where the default is its first. A GPU is named as this process numbers it.
     """
     path = _absolute(socket or os.environ.get("TIERSTORE_SOCKET") or None)
-    store, handle = Store.__new__(Store), Handle()
-    aside(lambda: check(library().tierstore_connect(path and encode_path(path), handle)))
-    Link.__init__(store, handle, connected=True)
-    return store
+    name, handle = encode(_device_name(device)), Handle()
+    aside(lambda: check(library().tierstore_connect_to(path and encode_path(path), name, handle)))
+    return _adopt(handle, connected=True)
 
 
 def _socket(socket: Path | bool | None) -> str | bool:

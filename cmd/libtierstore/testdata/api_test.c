@@ -149,6 +149,44 @@ static void test_fork(void) {
 	REQUIRE(waitpid(child, &status, 0) == child && status == 0);
 }
 
+static int info_has(tierstore_store of, const char *words) {
+	char *json;
+	OK(tierstore_store_info(of, &json));
+	int found = strstr(json, words) != NULL;
+	tierstore_free(json);
+	return found;
+}
+
+static void test_views(void) {
+	tierstore_store whole, view, other;
+	tierstore_consumer first, second;
+	tierstore_model placed;
+	tierstore_lease lease;
+	int64_t budget;
+	OK(tierstore_open("{\"device\": \"sim:0,sim:1\", \"vram\": \"8MiB\", \"ram\": \"32MiB\"}", &whole));
+	REQUIRE(info_has(whole, "\"devices\":[\"sim:0\",\"sim:1\"]"));
+	FAILS(tierstore_on(whole, "sim:2", &view), DEVICE, "sim:0,sim:1");
+	FAILS(tierstore_on(whole, NULL, &view), ARGUMENT, "device is NULL");
+	OK(tierstore_on(whole, "sim:1", &view));
+	REQUIRE(info_has(view, "\"device\":\"sim:1\""));
+	OK(tierstore_set_budget(view, "{\"vram\": \"4MiB\"}", NULL));
+	OK(tierstore_budget(whole, NULL, &budget));
+	REQUIRE(budget == 8 << 20);
+
+	OK(tierstore_find(view, "layers", NULL, NULL, &placed));
+	OK(tierstore_consumer_open(whole, 0, &first));
+	OK(tierstore_consumer_open(view, 0, &second));
+	REQUIRE(tierstore_acquire(first, placed, names, 1, NULL, &lease) != TIERSTORE_OK);
+	OK(tierstore_on(view, "sim:0", &other));
+	OK(tierstore_drop(view));
+	OK(tierstore_acquire(second, placed, names, 1, NULL, &lease));
+	FAILS(tierstore_close(other), LEASED, "layers.0");
+	OK(tierstore_release(lease));
+	OK(tierstore_close(other));
+	FAILS(tierstore_budget(whole, NULL, &budget), CLOSED, "store");
+	FAILS(tierstore_sync(second, NULL), CLOSED, "consumer");
+}
+
 static void test_close(void) {
 	tierstore_lease lease;
 	char *json;
@@ -171,6 +209,7 @@ int main(void) {
 	test_waiting();
 	test_threads();
 	test_fork();
+	test_views();
 	test_close();
 	puts("ok");
 }

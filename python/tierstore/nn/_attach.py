@@ -44,6 +44,7 @@ def attach(
     `key` if one is given. A module on the meta device takes what was published under `key` before.
 
     Without `store`, one is opened from the other arguments, and closed with the module.
+    With it, `device` chooses among the store's devices.
     A module that is refused is left as it was.
     """
     if checkpoint is not None and key is not None:

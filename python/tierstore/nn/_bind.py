@@ -30,18 +30,24 @@ Serve = Callable[[str, Recipe, bool], Recipe]
 
 @contextlib.contextmanager
 def opened(store: Store | None, **options: Any) -> Iterator[Store]:
-    """Yield the store that was given, or else a new one, which a failure closes."""
+    """Yield the chosen device's view of the store that was given, or else a new store, which a failure closes."""
     options = {name: value for name, value in options.items() if value is not None}
     if store is not None:
+        device = options.pop("device", "auto")
         if options:
             raise ArgumentError(
                 f"store= was passed with {', '.join(options)}, which shape a new store: "
                 "pass them to tierstore.Store instead"
             )
-        yield store
+        yield store.on(device)
         return
     with contextlib.ExitStack() as on_failure:
-        yield on_failure.enter_context(Store(**options))
+        store = on_failure.enter_context(Store(**options))
+        if len(store.devices) > 1:
+            raise ArgumentError(
+                "a module runs on one device: give the list to tierstore.Store, and pass store= and device="
+            )
+        yield store
         on_failure.pop_all()
 
 

@@ -38,7 +38,7 @@ def from_pretrained(
     Without `store`, one is opened from `device`, `vram`, `ram`, `cache_dir`, `pack` and `socket`, and
     closed with the model. `model_class` is a model's class or an auto class; the default is the class
     that saved the checkpoint. Other options go to transformers. The model's `tierstore` attribute is a
-    `Handle`.
+    `Handle`. With `store`, `device` chooses among the store's devices.
     """
     name = os.path.expanduser(os.fsdecode(encode_path(path)))
     route = options.get("experts_implementation") in (None, IMPLEMENTATION)
