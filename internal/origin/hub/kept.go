@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/origin"
+	"github.com/tierstore/tierstore/internal/text"
 )
 
 // folder is where the hub's own client keeps the repository.
@@ -32,7 +33,7 @@ func (r *repo) ListKept() (objects []origin.Object, file string, seen time.Time)
 		seen = info.ModTime()
 	}
 	if ref, err := os.ReadFile(refPath); err == nil {
-		commit = strings.TrimSpace(string(ref))
+		commit = strings.TrimSpace(string(text.Decode(ref)))
 	}
 	if !commitPattern.MatchString(commit) {
 		return nil, "", seen

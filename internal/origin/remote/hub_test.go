@@ -72,7 +72,7 @@ func TestRefusals(t *testing.T) {
 func TestTokenFileAndSignedAddresses(t *testing.T) {
 	r := newRig(t, 3, mib)
 	r.Token = "s3cret"
-	must(t, os.WriteFile(filepath.Join(os.Getenv("HF_HOME"), "token"), []byte("s3cret\n"), 0o600))
+	must(t, os.WriteFile(filepath.Join(os.Getenv("HF_HOME"), "token"), []byte("\xff\xfes\x003\x00c\x00r\x00e\x00t\x00\n\x00"), 0o600)) // as PowerShell writes it
 	f := r.open().Files[0]
 	read := func(piece int) { must(t, f.Read(nvme.Span{Dst: make([]byte, 1), Off: pieceStart(piece)})) }
 	read(1)
@@ -127,7 +127,7 @@ func TestTheHubsOwnCacheIsUsed(t *testing.T) {
 	}
 	blob := filepath.Join(repo, "blobs", hash)
 	must(t, os.WriteFile(blob, r.data, 0o644))
-	must(t, os.WriteFile(filepath.Join(repo, "refs", "main"), []byte(commit), 0o644))
+	must(t, os.WriteFile(filepath.Join(repo, "refs", "main"), []byte("\uFEFF"+commit+"\r\n"), 0o644))
 	must(t, os.Symlink("../../blobs/"+hash, filepath.Join(repo, "snapshots", commit, weights)))
 	for _, offline := range []string{"1", ""} {
 		t.Setenv("HF_HUB_OFFLINE", offline)
