@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/tiered"
 )
@@ -21,7 +22,7 @@ func (s *suite) usage() (usage, error) {
 		return usage{}, err
 	}
 	process, err := sysinfo.Process()
-	if s.Device.Info().Name == "sim" {
+	if settings.IsSim(s.Device.Info().Name) {
 		process.Shared = 0 // that is its VRAM
 	}
 	return usage{total - free, process.Anon + process.Shared}, err

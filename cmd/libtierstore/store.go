@@ -57,7 +57,10 @@ func openStore(o *storeOptions) (*store, error) {
 	}
 	s, closeTrace := newStore(nil), func() error { return nil }
 	s.cleanUp = sync.OnceValue(func() error { return errors.Join(closeTrace(), settings.CloseDevices(devices)) })
-	if opts.ClientVRAM, err = settings.Quota(size.Size(o.ClientVRAM), devices); err != nil {
+	var vramErr error
+	opts.VRAM, vramErr = o.vram(settings.Smallest(devices))
+	opts.ClientVRAM, err = settings.Quota(size.Size(o.ClientVRAM), devices)
+	if err := cmp.Or(vramErr, err); err != nil {
 		return nil, errors.Join(err, s.cleanUp())
 	}
 	if o.Trace != "" {
@@ -73,7 +76,7 @@ func openStore(o *storeOptions) (*store, error) {
 	if s.Store, err = tiered.OpenOn(opts, devices...); err != nil {
 		return nil, errors.Join(err, s.cleanUp())
 	}
-	if o.VRAM.Percent > 0 && !s.Device().Info().Host {
+	if o.VRAM.Percent > 0 && len(devices) > 1 { // so far, each has the smallest one's share
 		if err := s.setBudgets(context.Background(), budgets{VRAM: o.VRAM}); err != nil {
 			return nil, errors.Join(err, s.free())
 		}

@@ -43,7 +43,7 @@ drops the model's files from the page cache.`,
 				}
 				return writeReference(con, reference)
 			}
-			if opts.Device, err = flags.openDevice(); err != nil {
+			if opts.Device, err = flags.openDevice(flags.device); err != nil {
 				return err
 			}
 			defer func() { err = errors.Join(err, opts.Device.Close()) }()
@@ -94,7 +94,7 @@ func parseBenchmarks(list string) ([]string, error) {
 
 func writeBenchModel(con *console, dev vram.Device, dir string) (string, error) {
 	shape, path := synth.Reference(), filepath.Join(dir, "reference")
-	if dev.Info().Name == "sim" {
+	if settings.IsSim(dev.Info().Name) {
 		shape.Hidden, shape.Intermediate, path = shape.Hidden/8, shape.Intermediate/8, path+"-small"
 		shape.Vocabulary /= 8
 	}

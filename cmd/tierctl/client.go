@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -42,6 +43,12 @@ func (c *client) status(ctx context.Context) (status tiered.Status, err error) {
 func (c *client) stats(ctx context.Context) (snapshot stats.Snapshot, err error) {
 	err = c.Call(ctx, wire.Stats, nil, &snapshot)
 	return snapshot, err
+}
+
+// devices returns the store's names for its devices.
+func (c *client) devices(ctx context.Context) ([]string, error) {
+	s, err := c.stats(ctx)
+	return strings.Split(s.Device, ","), err
 }
 
 // pause waits for d, unless ctx or the connection ends first.

@@ -72,6 +72,9 @@ func (s flagSettings) applyFile(path string) (models []map[string]any, err error
 			continue
 		}
 		value, ok := spell(file[key])
+		if list, isList := file[key].([]any); isList && key == "device" {
+			value, ok = spellList(list)
+		}
 		if !ok {
 			return nil, fmt.Errorf("%s takes one value, as --%s does", key, key)
 		}
@@ -91,6 +94,18 @@ func spell(value any) (string, bool) {
 		return fmt.Sprint(value), true
 	}
 	return "", false
+}
+
+// spellList joins values with commas.
+func spellList(list []any) (string, bool) {
+	words := make([]string, len(list))
+	for i, value := range list {
+		var ok bool
+		if words[i], ok = spell(value); !ok {
+			return "", false
+		}
+	}
+	return strings.Join(words, ","), true
 }
 
 func readTOML(path string) (table map[string]any, err error) {

@@ -4,10 +4,12 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/cmd/tierctl/internal/doctor"
+	"github.com/tierstore/tierstore/internal/settings"
 )
 
 func doctorCommand(con *console) *cobra.Command {
@@ -31,13 +33,14 @@ holds none to read, doctor writes a test file there and removes it.`,
 				return err
 			}
 			r := doctorReport{Device: "none", Folder: folder}
-			dev, err := flags.openDevice()
+			devices, err := flags.openDevices()
 			if err != nil && (!flags.automatic() || errors.As(err, new(usageError))) {
 				return err
 			} // else the checks say what is wrong with the GPU
-			r.Checks, err = doctor.Examine(cmd.Context(), dev, folder)
-			if dev != nil {
-				r.Device, err = dev.Info().Name, errors.Join(err, dev.Close())
+			r.Checks, err = doctor.Examine(cmd.Context(), devices, folder)
+			if len(devices) > 0 {
+				r.Device = strings.Join(settings.Labels(devices), ",")
+				err = errors.Join(err, settings.CloseDevices(devices))
 			}
 			if err != nil {
 				return err
@@ -45,7 +48,7 @@ holds none to read, doctor writes a test file there and removes it.`,
 			return con.print(r)
 		},
 	}
-	flags.defineDevice(cmd, "whose link to check: auto, cuda:N, sim or none (default auto)")
+	flags.defineDevices(cmd, "whose link to check: auto, cuda:N, sim, none, a list, or all (default auto)")
 	return cmd
 }
 
@@ -56,15 +59,15 @@ type doctorReport struct {
 }
 
 func (r doctorReport) render(p *page) {
-	if r.Device == "sim" {
-		p.linef("Device   sim (simulated in host memory: its timings are not a GPU's)")
+	if settings.IsSim(r.Device) {
+		p.linef("Device   %s (%s)", r.Device, simNote)
 	} else {
 		p.linef("Device   %s", r.Device)
 	}
 	p.linef("Folder   %s", r.Folder)
 	var rows [][]string
 	for _, c := range r.Checks {
-		rows = append(rows, []string{string(c.Status), c.Name, c.Detail})
+		rows = append(rows, []string{string(c.Status), strings.TrimSpace(c.Name + " " + c.Device), c.Detail})
 		if c.Remedy != "" {
 			rows = append(rows, []string{"", "", "Remedy: " + c.Remedy})
 		}

@@ -5,18 +5,28 @@ import (
 	"errors"
 	"time"
 
-	"github.com/tierstore/tierstore/internal/size"
+	"golang.org/x/sync/errgroup"
+
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
 )
 
-// engine stands in for an inference engine: it walks one model's groups, on a stream of its own.
+// engine stands in for an inference engine: it walks one model's groups, with a replica on each device.
 type engine struct {
 	store    *tiered.Store
 	model    *tiered.Model
 	info     *tiered.Info
+	compute  time.Duration // spent on each group
+	replicas []*replica
+}
+
+// replica is the engine on one device, where it has a stream of its own.
+type replica struct {
+	engine   *engine
+	view     *tiered.Store
 	stream   vram.StreamID
 	consumer *tiered.Consumer
+	passes   []pass
 }
 
 // withEngine opens a store, loads the model at path, and closes all after use.
@@ -25,7 +35,7 @@ func (f *storeFlags) withEngine(ctx context.Context, con *console, path string, 
 }
 
 // withEngineOn is withEngine for a store that is open already. The model stays in it.
-func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path string, use func(*engine) error) error {
+func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path string, use func(*engine) error) (err error) {
 	model, err := store.Load(ctx, path)
 	if err != nil {
 		return err
@@ -35,11 +45,35 @@ func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path s
 	if err := e.checkFit(); err != nil {
 		return err
 	}
-	if e.stream, err = store.Device().NewStream(); err != nil {
+	defer func() {
+		for _, r := range e.replicas {
+			err = errors.Join(err, r.consumer.Close(), r.view.Device().DestroyStream(r.stream))
+		}
+	}()
+	for _, device := range store.Devices() {
+		if err := e.addReplica(device); err != nil {
+			return err
+		}
+	}
+	return use(e)
+}
+
+func (e *engine) addReplica(device string) error {
+	view, err := e.store.On(device)
+	if err != nil {
 		return err
 	}
-	e.consumer = store.Consumer(e.stream)
-	return errors.Join(use(e), e.consumer.Close(), store.Device().DestroyStream(e.stream))
+	stream, err := view.Device().NewStream()
+	if err == nil {
+		e.replicas = append(e.replicas, &replica{engine: e, view: view, stream: stream, consumer: view.Consumer(stream)})
+	}
+	return err
+}
+
+func (e *engine) setup() setup {
+	s := setupOf(e.store)
+	s.Model, s.Bytes, s.groups = e.info.Name, e.info.Bytes, len(e.info.Groups)
+	return s
 }
 
 // checkFit refuses, before any work, a model whose pass would fail halfway.
@@ -58,65 +92,55 @@ type pass struct {
 	Read     int64   `json:"nvme_bytes"`
 }
 
+// pass runs one on all devices at once. Its bytes are their sums, and its time is the slowest one's.
+func (e *engine) pass(ctx context.Context, bar progress, visit func(*tiered.Lease) error) (sum pass, err error) {
+	running, ctx := errgroup.WithContext(ctx)
+	for _, r := range e.replicas {
+		running.Go(func() error {
+			p, err := r.pass(ctx, bar, visit)
+			r.passes = append(r.passes, p)
+			return err
+		})
+	}
+	err = running.Wait()
+	for _, r := range e.replicas {
+		p := r.passes[len(r.passes)-1]
+		sum = pass{max(sum.Seconds, p.Seconds), sum.Uploaded + p.Uploaded, sum.Read + p.Read}
+	}
+	return sum, err
+}
+
 // pass leases each group in turn to visit, and then waits for the stream.
 //
 // Bytes count towards the pass that used them. The store's own counters would
 // charge what is fetched ahead for the next pass to this one.
-func (e *engine) pass(ctx context.Context, bar progress, visit func(*tiered.Lease) error) (pass, error) {
+func (r *replica) pass(ctx context.Context, bar progress, visit func(*tiered.Lease) error) (pass, error) {
 	var p pass
-	before, start := e.store.Stats(), time.Now()
+	e, dev := r.engine, r.view.Device()
+	before, start := r.view.Stats(), time.Now()
 	for _, g := range e.info.Groups {
 		if err := ctx.Err(); err != nil {
 			return p, err
 		}
-		lease, err := e.consumer.Acquire(ctx, e.model, g.Name)
+		lease, err := r.consumer.Acquire(ctx, e.model, g.Name)
 		if err != nil {
 			return p, err
 		}
 		uploaded, read := lease.Moved()
 		p.Uploaded += uploaded
 		p.Read += read
-		if err := errors.Join(visit(lease), lease.Release()); err != nil {
+		if err = visit(lease); err == nil && e.compute > 0 {
+			err = dev.Compute(r.stream, e.compute, 0, 0, 0)
+		}
+		if err := errors.Join(err, lease.Release()); err != nil {
 			return p, err
 		}
 		bar.add(g.Bytes)
 	}
-	err := e.consumer.Sync(ctx)
+	err := r.consumer.Sync(ctx)
 	p.Seconds = time.Since(start).Seconds()
-	if !e.store.Device().Info().Host { // without a device, even a wasted fetch uploads nothing
-		p.Uploaded += int64(e.store.Stats().Sub(before).PrefetchWastedBytes)
+	if !dev.Info().Host { // without a device, even a wasted fetch uploads nothing
+		p.Uploaded += int64(r.view.Stats().Sub(before).PrefetchWastedBytes)
 	}
 	return p, err
-}
-
-// setup opens every report on a model in a store.
-type setup struct {
-	Model       string `json:"model"`
-	Bytes       int64  `json:"bytes"`
-	Device      string `json:"device"`
-	DeviceModel string `json:"device_model"`
-	VRAM        int64  `json:"vram_budget_bytes"`
-	RAM         int64  `json:"ram_budget_bytes"`
-
-	groups int
-}
-
-func (e *engine) setup() setup {
-	dev, now := e.store.Device().Info(), e.store.Stats()
-	return setup{e.info.Name, e.info.Bytes, dev.Name, dev.Model, now.VRAMBudget, now.RAMBudget, len(e.info.Groups)}
-}
-
-func (s setup) render(p *page) {
-	p.linef("Model    %s, %s in %s", s.Model, size.Format(s.Bytes), count(s.groups, "group"))
-	switch s.Device {
-	case "none":
-		p.linef("Device   none (weights stay in RAM)")
-		p.linef("Budget   RAM %s", size.Format(s.RAM))
-		return
-	case "sim":
-		p.linef("Device   sim (simulated in host memory: its timings are not a GPU's)")
-	default:
-		p.linef("Device   %s (%s)", s.Device, s.DeviceModel)
-	}
-	p.linef("Budgets  VRAM %s, RAM %s", size.Format(s.VRAM), size.Format(s.RAM))
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"errors"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -38,15 +37,6 @@ func define[T any](cmd *cobra.Command, dst *T, parse func(string) (T, error), sp
 	cmd.Flags().Var(&value[T]{dst: dst, parse: parse, kind: kind}, name, usage)
 	// This fails only for a flag that is absent or defined twice.
 	_ = cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions(choices, cobra.ShellCompDirectiveNoFileComp))
-}
-
-func parseDevice(text string) (string, error) {
-	number, isCUDA := strings.CutPrefix(text, "cuda:")
-	_, err := strconv.ParseUint(number, 10, 16)
-	if isCUDA && err == nil || slices.Contains([]string{"auto", "cuda", "sim", "none"}, text) {
-		return text, nil
-	}
-	return "", errors.New("use auto, cuda:N, sim or none")
 }
 
 func parseRate(text string) (int64, error) {

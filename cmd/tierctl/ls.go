@@ -32,7 +32,11 @@ func lsCommand(con *console) *cobra.Command {
 			}
 		}
 		if len(names) > 0 {
-			status.Models = slices.DeleteFunc(status.Models, func(m tiered.ModelStatus) bool { return !slices.Contains(names, m.Name) })
+			unnamed := func(m tiered.ModelStatus) bool { return !slices.Contains(names, m.Name) }
+			status.Models = slices.DeleteFunc(status.Models, unnamed)
+			for i, d := range status.Devices {
+				status.Devices[i].Models = slices.DeleteFunc(d.Models, unnamed)
+			}
 		}
 		return con.print(listing{status, groups || len(names) > 0})
 	})
@@ -47,30 +51,72 @@ func (l listing) render(p *page) {
 	s := l.Stats
 	p.linef("Device   %s", deviceState(s))
 	renderBudgets(p, s.Device, s.VRAMUsed, s.VRAMBudget, s.RAMUsed, s.RAMBudget)
+	l.renderDevices(p)
 	if len(l.Models) == 0 {
 		p.linef("")
 		p.linef("No models. Add one with 'tierctl load PATH'.")
 		return
 	}
+	models := placements(l.Status)
 	rows := [][]string{{"MODEL", "SIZE", "IN VRAM", "IN RAM", "ON DISK", "STATE"}}
-	for _, m := range l.Models {
+	for _, m := range models {
 		rows = append(rows, slices.Concat([]string{m.Name}, placeCells(m.Bytes, m.VRAMBytes, m.RAMBytes), []string{modelState(m)}))
 	}
 	p.table("lrrrrl", rows)
-	if len(l.Clients) > 0 {
-		rows = [][]string{{"CLIENT", "LEASES", "MAPS"}}
-		for _, c := range l.Clients {
-			rows = append(rows, []string{c.Name, strconv.Itoa(c.Leases), size.Format(c.MappedBytes)})
-		}
-		p.table("lrr", rows)
-	}
-	for _, m := range l.Models {
+	l.renderClients(p)
+	for _, m := range models {
 		if l.groups {
 			p.linef("")
 			p.linef("%s", strings.TrimSuffix(m.Name+", from "+m.Path, ", from "))
 			renderPlacedGroups(p, m.Groups)
 		}
 	}
+}
+
+// placements returns the models. Of several devices it returns each model as each has it, named "llama on cuda:1".
+func placements(status tiered.Status) (models []tiered.ModelStatus) {
+	if len(status.Devices) == 0 {
+		return status.Models
+	}
+	for _, whole := range status.Models {
+		for _, d := range status.Devices {
+			if i := slices.IndexFunc(d.Models, func(m tiered.ModelStatus) bool { return m.Name == whole.Name }); i >= 0 {
+				m := d.Models[i]
+				m.Name += " on " + d.Device
+				models = append(models, m)
+			}
+		}
+	}
+	return models
+}
+
+func (l listing) renderDevices(p *page) {
+	if len(l.Devices) == 0 {
+		return
+	}
+	rows := [][]string{{"DEVICE", "USED", "BUDGET", "HEALTH"}}
+	for _, d := range l.Devices {
+		rows = append(rows, []string{d.Device, size.Format(d.Stats.VRAMUsed), size.Format(d.Stats.VRAMBudget), string(d.Stats.Health)})
+	}
+	p.table("lrrl", rows)
+}
+
+func (l listing) renderClients(p *page) {
+	if len(l.Clients) == 0 {
+		return
+	}
+	rows := [][]string{{"CLIENT", "LEASES", "MAPS"}}
+	for _, c := range l.Clients {
+		row := []string{c.Name, strconv.Itoa(c.Leases), size.Format(c.MappedBytes)}
+		if c.Device != "" {
+			row[0] += " on " + c.Device
+		}
+		if c.QuotaBytes > 0 {
+			rows[0], row = append(rows[0][:3], "HOLDS", "QUOTA"), append(row, size.Format(c.HeldBytes), size.Format(c.QuotaBytes))
+		}
+		rows = append(rows, row)
+	}
+	p.table("lrrrr", rows)
 }
 
 func renderBudgets(p *page, device string, vramUsed, vramBudget, ramUsed, ramBudget int64) {
@@ -81,7 +127,7 @@ func renderBudgets(p *page, device string, vramUsed, vramBudget, ramUsed, ramBud
 }
 
 func placeCells(bytes, inVRAM, inRAM int64) []string {
-	return []string{size.Format(bytes), size.Format(inVRAM), size.Format(inRAM), size.Format(bytes - inVRAM - inRAM)}
+	return []string{size.Format(bytes), size.Format(inVRAM), size.Format(inRAM), size.Format(max(bytes-inVRAM-inRAM, 0))}
 }
 
 func modelState(m tiered.ModelStatus) string {

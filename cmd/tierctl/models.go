@@ -108,18 +108,33 @@ func oneModel(cmd *cobra.Command, args []string) error {
 
 func (c *client) changeModel(ctx context.Context, con *console, method string, params any) error {
 	var r modelReport
-	if err := c.Call(ctx, method, params, &r); err != nil {
+	if err := c.Call(ctx, method, params, &r.ModelStatus); err != nil {
 		return err
+	}
+	// The change is made, so the sums will do if the store says no more.
+	if devices, err := c.devices(ctx); err == nil && len(devices) > 1 && !con.json {
+		if status, err := c.status(ctx); err == nil {
+			status.Models = []tiered.ModelStatus{r.ModelStatus}
+			r.placements = placements(status)
+		}
 	}
 	return con.print(r)
 }
 
-type modelReport tiered.ModelStatus
+type modelReport struct {
+	tiered.ModelStatus
+	placements []tiered.ModelStatus // on each of several devices
+}
 
 func (r modelReport) render(p *page) {
-	cells := placeCells(r.Bytes, r.VRAMBytes, r.RAMBytes)
-	line := fmt.Sprintf("%s, %s: %s in VRAM, %s in RAM, %s on disk; %s", r.Name, cells[0], cells[1], cells[2], cells[3], modelState(tiered.ModelStatus(r)))
-	p.linef("%s", strings.TrimSuffix(line, "; "))
+	if len(r.placements) == 0 {
+		r.placements = []tiered.ModelStatus{r.ModelStatus}
+	}
+	for _, m := range r.placements {
+		cells := placeCells(m.Bytes, m.VRAMBytes, m.RAMBytes)
+		line := fmt.Sprintf("%s, %s: %s in VRAM, %s in RAM, %s on disk; %s", m.Name, cells[0], cells[1], cells[2], cells[3], modelState(m))
+		p.linef("%s", strings.TrimSuffix(line, "; "))
+	}
 }
 
 type unloadedReport struct {

@@ -49,7 +49,7 @@ func commandFacts(cmd *cobra.Command) []string {
 
 // The other reports are pinned by their types, in internal/pins. This one writes its own JSON.
 func TestPinnedStatsReport(t *testing.T) {
-	text, err := json.Marshal(statsReport{rates: true})
+	text, err := json.Marshal(statsReport{rates: true, devices: make([]statsReport, 2)})
 	if err != nil {
 		t.Fatal(err)
 	}

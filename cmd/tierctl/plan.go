@@ -5,6 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -46,8 +48,8 @@ most passes a second. With --vram in bytes it needs no GPU.`,
 			return con.print(r)
 		},
 	}
-	f.defineDevice(cmd, "auto (a GPU if there is one or --vram is given, else none), cuda:N, sim or none (default auto)")
-	define(cmd, &f.vram, settings.ParseBudget, "vram SIZE", "VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
+	f.defineDevices(cmd, "auto (a GPU if there is one or --vram is given, else none), cuda:N, sim, none, a list, or all (default auto)")
+	define(cmd, &f.vram, settings.ParseBudget, "vram SIZE", "each device's VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
 	define(cmd, &f.ram, settings.ParseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
 	define(cmd, &f.link, parseRate, "link RATE", "speed of the link from RAM to the GPU, such as 25GB/s")
 	define(cmd, &f.disk, parseRate, "disk RATE", "speed of the disk, such as 3GB/s")
@@ -69,7 +71,7 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 		return nil, err
 	}
 	con.warn(model.Warnings...)
-	r.Model, r.Bytes, r.groups, r.Device, r.DeviceModel = model.Name, model.Bytes, model.Groups(), device.Name, device.Model
+	r.Model, r.Bytes, r.groups = model.Name, model.Bytes, model.Groups()
 	r.Least, r.Resident, r.mixture = model.LeastBudget(), model.ResidentBudget(), model.Experts() > 0
 	switch {
 	case f.experts > 0 && !r.mixture:
@@ -83,9 +85,14 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 		return nil, err
 	}
 
-	scenario := forecast.Scenario{VRAM: r.VRAM, RAM: r.RAM, ExpertsPerToken: r.ExpertsPerToken}
-	if r.Forecast, err = model.Forecast(ctx, scenario); err != nil {
+	scenario := forecast.Scenario{VRAM: r.smallest().VRAM, RAM: r.RAM, ExpertsPerToken: r.ExpertsPerToken}
+	var each []*forecast.Forecast
+	if r.Forecast, each, err = model.Together(ctx, scenario, r.vramBudgets()); err != nil {
 		return nil, err
+	}
+	r.tightest = each[slices.Index(r.each(), r.smallest())]
+	for i, d := range r.several {
+		r.Devices = append(r.Devices, devicePlan{d, each[i].Uploaded, each[i].Placement})
 	}
 	if r.QuietRAM, err = model.QuietRAM(ctx, scenario); err != nil {
 		return nil, err
@@ -97,46 +104,63 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	return r, ctx.Err()
 }
 
-func (f *storeFlags) automatic() bool { return f.device == "" || f.device == "auto" }
-
-// target returns the device to plan for, and puts in r the budgets that a store would take.
+// target returns the kind of device to plan for, and puts in r the devices and budgets that a store would take.
 //
 // Given VRAM in bytes, it leaves the GPU alone: there may be none, and its context would take memory.
 func (f *planFlags) target(con *console, r *planReport) (device vram.Info, err error) {
 	flags := f.storeFlags
 	flags.pack = false // only the budgets are wanted of this store
-	onPaper := flags.vram.Bytes > 0 && f.device != "sim" && f.device != "none"
+	onPaper := flags.vram.Bytes > 0 && !settings.IsSim(f.device) && f.device != "none"
 	if onPaper {
 		flags.device, flags.vram = "none", size.Size{}
 	}
-	dev, err := flags.openDevice()
+	devices, err := flags.openDevices()
 	if errors.Is(err, vram.ErrNoDevice) {
 		return device, fmt.Errorf("%w; to plan for a GPU that is not here, give --vram in bytes", err)
 	} else if err != nil {
 		return device, err
 	}
-	defer func() { err = errors.Join(err, dev.Close()) }()
+	defer func() { err = errors.Join(err, settings.CloseDevices(devices)) }()
+	dev := devices[0]
 	if device = dev.Info(); device.Host && f.automatic() && f.vram.Percent > 0 {
 		con.warn(settings.DeviceWarnings(dev)...)
 		return device, fmt.Errorf("there is no GPU to take %s of; give --vram in bytes, such as 24GiB", f.vram)
 	}
-	err = flags.withStoreOn(con, dev, func(store *tiered.Store) error {
-		r.VRAM, r.RAM = store.Stats().VRAMBudget, store.Stats().RAMBudget
+	err = flags.withStoreOn(con, devices, func(store *tiered.Store) error {
+		r.setup = setupOf(store)
 		return nil
 	})
-	if onPaper {
-		r.VRAM, device = f.vram.Bytes, vram.Info{Name: "cuda:0", Model: "any GPU of that budget", Granule: gpuGranule}
-		if !f.automatic() && f.device != "cuda" {
-			device.Name = f.device
-		}
-		if _, err := cuda.Load(cuda.Library); err != nil {
-			r.Absent, device.Model = true, "there is no GPU here, so this plans for one"
-			if errors.Is(err, cuda.ErrBroken) {
-				con.warn(err.Error())
-			}
+	if err != nil || !onPaper {
+		return device, err
+	}
+	return f.imagine(con, r)
+}
+
+// imagine puts in r GPUs of the given budget, which need not be there.
+func (f *planFlags) imagine(con *console, r *planReport) (vram.Info, error) {
+	names, err := settings.DeviceNames(f.device)
+	if err != nil {
+		return vram.Info{}, err
+	}
+	for i, name := range names {
+		if names[i] = fullName(name); name == "" || name == "auto" {
+			names[i] = "cuda:0"
 		}
 	}
-	return device, err
+	labels := settings.Numbered(names)
+	r.Device, r.DeviceModel, r.VRAM = strings.Join(labels, ","), "any GPU of that budget", 0
+	if _, err := cuda.Load(cuda.Library); err != nil {
+		r.Absent, r.DeviceModel = true, "there is no GPU here, so this plans for one"
+		if errors.Is(err, cuda.ErrBroken) {
+			con.warn(err.Error())
+		}
+	}
+	for _, label := range labels {
+		if r.VRAM += f.vram.Bytes; len(labels) > 1 {
+			r.several = append(r.several, deviceSetup{label, r.DeviceModel, f.vram.Bytes})
+		}
+	}
+	return vram.Info{Name: names[0], Model: r.DeviceModel, Granule: gpuGranule}, nil
 }
 
 // measureSpeeds fills in the speeds that were not given. One that cannot be measured costs only a warning.
@@ -147,7 +171,7 @@ func (f *planFlags) measureSpeeds(ctx context.Context, con *console, r *planRepo
 	case r.Absent:
 		con.warn("there is no GPU whose link could be measured; give --link")
 	default:
-		if r.Link, err = measureLink(r.Device); err != nil {
+		if r.Link, err = measureLink(repetition.ReplaceAllString(r.smallest().Device, "")); err != nil {
 			con.warn(fmt.Sprintf("cannot measure the link: %v; give --link", err))
 		}
 	}

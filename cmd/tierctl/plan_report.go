@@ -23,8 +23,17 @@ type planReport struct {
 	Limit     string  `json:"limit,omitempty"`
 	MaxPasses float64 `json:"max_passes_per_sec,omitempty"`
 	*forecast.Forecast
+	Devices []devicePlan `json:"devices,omitempty"`
 
-	mixture bool
+	tightest *forecast.Forecast // of the device with the least VRAM
+	mixture  bool
+}
+
+// devicePlan is one of several devices' part of a plan.
+type devicePlan struct {
+	deviceSetup
+	Uploaded  int64              `json:"uploaded_bytes_per_pass"`
+	Placement forecast.Placement `json:"placement"`
 }
 
 // findLimit bounds the passes a second by the speeds that are known.
@@ -46,10 +55,14 @@ func (r *planReport) render(p *page) {
 		p.linef("Pass     every group, as in run; for one token, give --experts-per-token")
 	}
 	r.renderPlacement(p)
+	r.renderDevices(p)
 	p.linef("")
-	if r.Device == "none" {
+	switch {
+	case r.Device == "none":
 		p.linef("Moves    %s from disk a pass", size.Format(r.Read))
-	} else {
+	case len(r.Devices) > 0:
+		p.linef("Moves    %s over the links a pass, and at least %s from disk", size.Format(r.Uploaded), size.Format(r.Read))
+	default:
 		p.linef("Moves    %s over the link a pass, %s of it from disk", size.Format(r.Uploaded), size.Format(r.Read))
 	}
 	r.renderSpeed(p)
@@ -57,20 +70,37 @@ func (r *planReport) render(p *page) {
 }
 
 func (r *planReport) renderPlacement(p *page) {
-	rows := [][]string{{"GROUPS", "SIZE", "IN VRAM", "IN RAM", "ON DISK"}}
+	heading := "GROUPS"
+	if len(r.Devices) > 0 {
+		heading += " ON " + r.smallest().Device
+	}
+	rows := [][]string{{heading, "SIZE", "IN VRAM", "IN RAM", "ON DISK"}}
 	row := func(name string, in forecast.Placement) {
 		rows = append(rows, []string{name, size.Format(in.VRAM + in.RAM + in.Disk), size.Format(in.VRAM), size.Format(in.RAM), size.Format(in.Disk)})
 	}
-	for _, f := range families(r.Groups) {
+	for _, f := range families(r.tightest.Groups) {
 		row(f.name(), f.Placement)
 	}
-	row("all", r.Placement)
+	row("all", r.tightest.Placement)
 	if r.Device == "none" {
 		for i := range rows {
 			rows[i] = slices.Delete(rows[i], 2, 3)
 		}
 	}
 	p.table("lrrrr", rows)
+}
+
+// renderDevices gives RAM and the disk in the last row alone, since the devices share them.
+func (r *planReport) renderDevices(p *page) {
+	if len(r.Devices) == 0 {
+		return
+	}
+	rows := [][]string{{"DEVICE", "BUDGET", "UPLOADS", "IN VRAM", "IN RAM", "ON DISK"}}
+	for _, d := range r.Devices {
+		rows = append(rows, []string{d.Device, size.Format(d.VRAM), size.Format(d.Uploaded), size.Format(d.Placement.VRAM)})
+	}
+	in := r.Placement
+	p.table("lrrrrr", append(rows, []string{"all", size.Format(r.VRAM), size.Format(r.Uploaded), size.Format(in.VRAM), size.Format(in.RAM), size.Format(in.Disk)}))
 }
 
 func (r *planReport) renderSpeed(p *page) {
@@ -148,12 +178,12 @@ func (f *family) name() string {
 	return strings.Join(words, ".")
 }
 
-// top returns the tier that leases point into, with its flag and budget.
+// top returns the tier that leases point into, with its flag and its least budget on any device.
 func (s setup) top() (tier, flag string, budget int64) {
 	if s.Device == "none" {
 		return "RAM", "--ram", s.RAM
 	}
-	return "VRAM", "--vram", s.VRAM
+	return "VRAM", "--vram", s.smallest().VRAM
 }
 
 // checkLeast refuses budgets under which a pass would fail halfway.
@@ -163,5 +193,5 @@ func (s setup) checkLeast(least int64) error {
 		return nil
 	}
 	return fmt.Errorf("the largest group of %s can never fit the %s budget of %s on %s: the least budget that works is %d bytes; use %s %s",
-		s.Model, tier, size.Format(budget), s.Device, least, flag, size.FormatUp(least))
+		s.Model, tier, size.Format(budget), s.smallest().Device, least, flag, size.FormatUp(least))
 }

@@ -26,7 +26,9 @@ func runCommand(con *console) *cobra.Command {
 		Short: "Stream a checkpoint pass after pass, as an engine would",
 		Long: `Run acquires and releases every group in order, pass after pass, and shows
 what each pass took and what each tier served. It ends with a verdict: what
-limits a pass, and what more memory would buy.`,
+limits a pass, and what more memory would buy.
+
+Several devices each make every pass, at the same time. Bytes are their sums.`,
 		Example: "  tierctl run /models/llama --vram 8GiB --ram 16GiB --passes 10 --compute 2ms",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -40,17 +42,13 @@ limits a pass, and what more memory would buy.`,
 					defer web.Close()
 					web.Enter(monitor.Ready)
 				}
-				r, err = runPasses(cmd.Context(), con, e, passes, func(*tiered.Lease) error {
-					if compute == 0 {
-						return nil
-					}
-					return e.store.Device().Compute(e.stream, compute, 0, 0, 0)
-				})
+				e.compute = compute
+				r, err = runPasses(cmd.Context(), con, e, passes, func(*tiered.Lease) error { return nil })
 				if err != nil {
 					return err
 				}
 				steady := r.Passes[min(warmPasses, passes):]
-				r.Verdict = judge(len(steady), total(steady).Seconds, r.Stats.Sub(r.warm), compute*time.Duration(r.groups))
+				r.Verdict = judge(len(steady), total(steady).Seconds, meanDevice(r.Stats.Sub(r.warm), len(e.replicas)), compute*time.Duration(r.groups))
 				if err := r.Verdict.advise(cmd.Context(), args[0], e.store.Device().Info(), &flags, r.setup); err != nil {
 					con.warn(fmt.Sprintf("cannot tell what more memory would buy: %v", err))
 				}
@@ -76,13 +74,21 @@ type runReport struct {
 	Passes  []pass         `json:"passes"`
 	Stats   stats.Snapshot `json:"stats"`
 	Verdict *verdict       `json:"verdict,omitempty"`
+	Devices []deviceRun    `json:"devices,omitempty"`
 
 	warm stats.Snapshot // as the steady passes began
 }
 
+// deviceRun is one of several devices' part of a run.
+type deviceRun struct {
+	deviceSetup
+	Passes []pass         `json:"passes"`
+	Stats  stats.Snapshot `json:"stats"`
+}
+
 func runPasses(ctx context.Context, con *console, e *engine, passes int, visit func(*tiered.Lease) error) (runReport, error) {
 	r := runReport{setup: e.setup()}
-	bar := con.progress("streaming on "+r.Device, int64(passes)*r.Bytes)
+	bar := con.progress("streaming on "+r.Device, int64(passes*len(e.replicas))*r.Bytes)
 	defer bar.end()
 	for range passes {
 		p, err := e.pass(ctx, bar, visit)
@@ -94,12 +100,16 @@ func runPasses(ctx context.Context, con *console, e *engine, passes int, visit f
 		}
 	}
 	r.Stats = e.store.Stats()
+	for i, d := range r.several {
+		r.Devices = append(r.Devices, deviceRun{d, e.replicas[i].passes, e.replicas[i].view.Stats()})
+	}
 	return r, nil
 }
 
 func (r runReport) render(p *page) {
 	r.setup.render(p)
 	renderPasses(p, r.Passes)
+	r.renderDevices(p)
 	r.renderTiers(p)
 	if r.Verdict != nil {
 		r.Verdict.render(p, r.Device == "none")
@@ -130,6 +140,20 @@ func total(passes []pass) (sum pass) {
 	return sum
 }
 
+func (r runReport) renderDevices(p *page) {
+	if len(r.Devices) == 0 {
+		return
+	}
+	rows := [][]string{{"DEVICE", "BUDGET", "TIME", "UPLOADED", "FROM DISK", "LINK"}}
+	for _, d := range r.Devices {
+		sum := total(d.Passes)
+		rows = append(rows, []string{
+			d.Device, size.Format(d.VRAM), briefSeconds(sum.Seconds), size.Format(sum.Uploaded), size.Format(sum.Read), speed(d.Stats.UploadGBps()),
+		})
+	}
+	p.table("lrrrrr", rows)
+}
+
 // renderTiers shows what each tier served. A fetch that ends in time is a hit
 // of the top tier, so only the bytes tell where the weights came from.
 func (r runReport) renderTiers(p *page) {
@@ -137,7 +161,7 @@ func (r runReport) renderTiers(p *page) {
 	tier := func(name string, served int64, hits uint64, waited time.Duration, peak, speed string) {
 		rows = append(rows, []string{name, size.Format(max(served, 0)), strconv.FormatUint(hits, 10), brief(waited), peak, speed})
 	}
-	s, moved, leased := r.Stats, total(r.Passes), r.Bytes*int64(len(r.Passes))
+	s, moved, leased := r.Stats, total(r.Passes), r.Bytes*int64(len(r.Passes)*len(r.each()))
 	if r.Device == "none" {
 		tier("RAM", leased-moved.Read, s.RAMHits, s.RAMStallTime, size.Format(s.RAMPeak), "-")
 	} else {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/tiered"
 )
 
@@ -32,6 +33,7 @@ func (f *serveFlags) define(cmd *cobra.Command) {
 	cmd.Flags().BoolVar(&f.each.pin, "pin", false, "keep each model whole in the top tier")
 	defineSocket(cmd, &f.socket)
 	cmd.Flags().StringVar(&f.socketGroup, "socket-group", "", "let the members of this `GROUP` use the socket too")
+	define(cmd, &f.clientVRAM, settings.ParseBudget, "client-vram SIZE", "the most that one client may lease and pin, such as 8GiB, or 25% of the smallest device (default no limit)")
 	defineMetrics(cmd, &f.metrics)
 	defineLogStats(cmd, &f.logEvery)
 	define(cmd, &f.jsonLog, parseLogFormat, "log-format FORMAT", "text or json (default text)", "text", "json")

@@ -4,13 +4,13 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/tierstore/tierstore/internal/control/wire"
 	"github.com/tierstore/tierstore/internal/size"
-	"github.com/tierstore/tierstore/stats"
 )
 
 type statsFlags struct {
@@ -54,8 +54,11 @@ With --watch and --json, it prints one JSON value a line.`,
 }
 
 func (f *statsFlags) run(ctx context.Context, con *console, c *client) error {
-	var now stats.Snapshot
-	if err := c.Call(ctx, wire.Stats, wire.StatsParams{Reset: f.reset}, &now); err != nil {
+	now, err := c.figures(ctx)
+	if err == nil && f.reset {
+		err = c.Call(ctx, wire.Stats, wire.StatsParams{Reset: true}, &now.window)
+	}
+	if err != nil {
 		return err
 	}
 	for printed := 0; printed == 0 || f.watch && printed != f.count; printed++ {
@@ -63,15 +66,15 @@ func (f *statsFlags) run(ctx context.Context, con *console, c *client) error {
 		if f.rates || printed > 0 {
 			err := c.pause(ctx, f.interval)
 			if err == nil {
-				now, err = c.stats(ctx)
+				now, err = c.figures(ctx)
 			}
 			if err != nil {
 				return err
 			}
 		}
-		r := statsReport{window: now, rates: f.rates}
-		if f.rates && now.Elapsed-before.Elapsed >= f.interval { // or else it was reset meanwhile
-			r.window = now.Sub(before)
+		r := now
+		if f.rates {
+			r = now.since(before, f.interval)
 		}
 		if !f.watch {
 			return con.print(r)
@@ -83,7 +86,20 @@ func (f *statsFlags) run(ctx context.Context, con *console, c *client) error {
 	return nil
 }
 
-// printWatched prints one line, and for people a heading now and then.
+// figures returns the totals. It spares a store with one device the work of a whole status.
+func (c *client) figures(ctx context.Context) (r statsReport, err error) {
+	if r.window, err = c.stats(ctx); err != nil || !strings.Contains(r.window.Device, ",") {
+		return r, err
+	}
+	status, err := c.status(ctx)
+	r.window = status.Stats
+	for _, d := range status.Devices {
+		r.devices = append(r.devices, statsReport{window: d.Stats})
+	}
+	return r, err
+}
+
+// printWatched prints one line, and for people one more for each of several devices, and a heading now and then.
 func printWatched(con *console, r statsReport, printed int) error {
 	const headEvery = 22
 	var p page
@@ -101,10 +117,16 @@ func printWatched(con *console, r statsReport, printed int) error {
 		if printed%headEvery == 0 {
 			p.linef(row, "TIME", "VRAM HITS", "RAM HITS", "DISK HITS", "UPLOADED", "FROM DISK", "WAITED", "IN VRAM", "IN RAM", "DEVICE")
 		}
-		s := r.window
-		p.linef(row, time.Now().Format(time.TimeOnly), r.number(s.VRAMHits), r.number(s.RAMHits), r.number(s.NVMeHits),
-			r.bytes(s.BytesUploaded), r.bytes(s.NVMeBytes), r.time(s.VRAMStallTime+s.RAMStallTime+s.NVMeStallTime),
-			size.Format(s.VRAMUsed), size.Format(s.RAMUsed), s.Device+", "+string(s.Health))
+		line := func(r statsReport, when, read, inRAM string) {
+			s := r.window
+			p.linef(row, when, r.number(s.VRAMHits), r.number(s.RAMHits), r.number(s.NVMeHits),
+				r.bytes(s.BytesUploaded), read, r.time(s.VRAMStallTime+s.RAMStallTime+s.NVMeStallTime),
+				size.Format(s.VRAMUsed), inRAM, s.Device+", "+string(s.Health))
+		}
+		line(r, time.Now().Format(time.TimeOnly), r.bytes(r.window.NVMeBytes), size.Format(r.window.RAMUsed))
+		for _, d := range r.devices {
+			line(d, "", "-", "-") // they share the disk and RAM
+		}
 	}
 	_, err := p.buf.WriteTo(con.stdout)
 	return err

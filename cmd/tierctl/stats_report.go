@@ -12,24 +12,51 @@ import (
 
 // statsReport is a window's figures, as totals or by the second.
 type statsReport struct {
-	window stats.Snapshot
-	rates  bool
+	window  stats.Snapshot
+	rates   bool
+	devices []statsReport // each of several
+}
+
+// since returns the rates from an earlier report, which was asked for at least waited before.
+func (r statsReport) since(before statsReport, waited time.Duration) statsReport {
+	rates := statsReport{window: r.window, rates: true}
+	if r.window.Elapsed-before.window.Elapsed >= waited { // or else it was reset meanwhile
+		rates.window = r.window.Sub(before.window)
+	}
+	for i, d := range r.devices {
+		rates.devices = append(rates.devices, d.since(before.devices[i], waited))
+	}
+	return rates
 }
 
 // MarshalJSON gives the bare snapshot, and for rates adds per_sec, with each of its counts.
+// Several devices each have the same under devices.
 func (r statsReport) MarshalJSON() ([]byte, error) {
 	snapshot, err := json.Marshal(r.window)
-	if err != nil || !r.rates {
-		return snapshot, err
+	add := func(name string, value any) {
+		if err == nil {
+			var text []byte
+			text, err = json.Marshal(value)
+			snapshot = fmt.Appendf(snapshot[:len(snapshot)-1], `,%q:%s}`, name, text)
+		}
 	}
+	if r.rates {
+		add("per_sec", r.countsPerSecond())
+	}
+	if len(r.devices) > 0 {
+		add("devices", r.devices)
+	}
+	return snapshot, err
+}
+
+func (r statsReport) countsPerSecond() map[string]float64 {
 	rates := map[string]float64{}
 	for field, value := range reflect.ValueOf(r.window).Fields() {
 		if value.Kind() == reflect.Uint64 {
 			rates[field.Tag.Get("json")] = r.perSecond(float64(value.Uint()))
 		}
 	}
-	perSec, err := json.Marshal(rates)
-	return fmt.Appendf(snapshot[:len(snapshot)-1], `,"per_sec":%s}`, perSec), err
+	return rates
 }
 
 func (r statsReport) perSecond(n float64) float64 { return n / max(r.window.Elapsed, 1).Seconds() }
@@ -70,6 +97,7 @@ func (r statsReport) render(p *page) {
 		"RAM", r.number(s.RAMHits), r.time(s.RAMStallTime), r.bytes(s.RAMBytesEvicted),
 		size.Format(s.RAMUsed), size.Format(s.RAMBudget), size.Format(s.RAMLeased), size.Format(s.RAMPinned),
 	}, []string{"disk", r.number(s.NVMeHits), r.time(s.NVMeStallTime)}))
+	r.renderDevices(p)
 	p.linef("")
 	if s.Device != "none" {
 		p.linef("Uploaded  %s%s", r.bytes(s.BytesUploaded), whileBusy(s.UploadGBps()))
@@ -80,6 +108,21 @@ func (r statsReport) render(p *page) {
 	if s.PrefetchRequests > 0 {
 		p.linef("          %.1f%% used, %.1f%% in time", 100*s.PrefetchUseRate(), 100*s.PrefetchEffectiveness())
 	}
+}
+
+func (r statsReport) renderDevices(p *page) {
+	if len(r.devices) == 0 {
+		return
+	}
+	rows := [][]string{{"DEVICE", "ACQUIRES", "WAITED", "UPLOADED", "USED", "BUDGET", "LEASED", "PINNED", "HEALTH"}}
+	for _, d := range r.devices {
+		s := d.window
+		rows = append(rows, []string{
+			s.Device, d.number(s.TotalAccesses()), d.time(s.VRAMStallTime + s.RAMStallTime + s.NVMeStallTime), d.bytes(s.BytesUploaded),
+			size.Format(s.VRAMUsed), size.Format(s.VRAMBudget), size.Format(s.VRAMLeased), size.Format(s.VRAMPinned), string(s.Health),
+		})
+	}
+	p.table("lrrrrrrrl", rows)
 }
 
 func whileBusy(gbps float64) string {

@@ -25,6 +25,7 @@ func traceCommand(con *console) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "trace FILE",
 		Short:   "Record a running store's acquires, for simulate",
+		Long:    "Trace records a running store's acquires, for simulate. Of several devices, it covers the first.",
 		Example: "  tierctl trace busy.jsonl --duration 1m",
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) != 1 || args[0] == "-" {
@@ -41,6 +42,9 @@ func traceCommand(con *console) *cobra.Command {
 		}
 		defer file.Close()
 		start := time.Now()
+		if devices, err := c.devices(ctx); err == nil {
+			con.noteTraced(devices)
+		}
 		if duration == 0 {
 			con.notef("recording in %s; Ctrl-C ends it", args[0])
 		}
@@ -56,6 +60,12 @@ func traceCommand(con *console) *cobra.Command {
 		}
 		return con.print(tracedReport{args[0], info.Size(), time.Since(start).Seconds()})
 	})
+}
+
+func (c *console) noteTraced(devices []string) {
+	if len(devices) > 1 {
+		c.warn("the trace covers " + devices[0] + " alone, the first of the store's devices")
+	}
 }
 
 // startTrace replaces an earlier trace and nothing else, and that only once the store has agreed to record.

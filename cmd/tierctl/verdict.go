@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/tierstore/tierstore/cmd/tierctl/internal/forecast"
@@ -53,6 +54,15 @@ type upgrade struct {
 	Seconds float64 `json:"min_pass_seconds"` // zero if only the host would limit it
 }
 
+// meanDevice divides among n devices what each does beside the others, so that it compares with the time of a pass.
+func meanDevice(s stats.Snapshot, n int) stats.Snapshot {
+	s.BytesUploaded /= uint64(n)
+	for _, d := range []*time.Duration{&s.UploadTime, &s.VRAMStallTime, &s.RAMStallTime, &s.NVMeStallTime} {
+		*d /= time.Duration(n)
+	}
+	return s
+}
+
 // judge finds the limit of n steady passes, given their total time, the store's figures over them, and the compute in one.
 func judge(n int, seconds float64, s stats.Snapshot, compute time.Duration) *verdict {
 	v := &verdict{Limit: limitUnknown, Upgrades: []upgrade{}}
@@ -97,15 +107,15 @@ func (v *verdict) advise(ctx context.Context, path string, device vram.Info, fla
 	if err != nil {
 		return err
 	}
-	now := forecast.Scenario{VRAM: s.VRAM, RAM: s.RAM}
+	now := forecast.Scenario{VRAM: s.smallest().VRAM, RAM: s.RAM}
 	try := func(flag string, budget int64) error {
-		scenario := now
+		scenario, budgets := now, s.vramBudgets()
 		if flag == "--vram" {
-			scenario.VRAM = budget
+			budgets = slices.Repeat([]int64{budget}, len(budgets))
 		} else {
 			scenario.RAM = budget
 		}
-		f, err := model.Forecast(ctx, scenario)
+		f, _, err := model.Together(ctx, scenario, budgets)
 		if err == nil {
 			link, disk := f.Seconds(v.speeds)
 			v.Upgrades = append(v.Upgrades, upgrade{flag, budget, f.Traffic, max(v.Busy.Compute, link, disk)})

@@ -23,7 +23,8 @@ func verifyCommand(con *console) *cobra.Command {
 		Use:   "verify PATH",
 		Short: "Check that a store delivers a checkpoint's exact bytes",
 		Long: `Verify leases every group, reads it back from the top tier, and compares it with
-a plain read of the files. With --json it lists each tensor's SHA-256.`,
+a plain read of the files, on each device in turn.
+With --json it lists each tensor's SHA-256.`,
 		Example: "  tierctl verify /models/llama --vram 2GiB --ram 2GiB",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -66,16 +67,20 @@ type verifyReport struct {
 
 func verify(ctx context.Context, con *console, e *engine, source original) (verifyReport, error) {
 	r := verifyReport{setup: e.setup()}
-	bar := con.progress("verifying on "+r.Device, r.Bytes)
+	bar := con.progress("verifying on "+r.Device, r.Bytes*int64(len(e.replicas)))
 	defer bar.end()
-	c := newChecker(e.info.Tensors, source)
-	p, err := e.pass(ctx, bar, func(lease *tiered.Lease) error { return c.check(ctx, lease) })
-	if err != nil {
-		return r, fmt.Errorf("verifying on %s: %w", r.Device, err)
+	for _, replica := range e.replicas {
+		c := newChecker(e.info.Tensors, source)
+		p, err := replica.pass(ctx, bar, func(lease *tiered.Lease) error { return c.check(ctx, lease) })
+		if err != nil {
+			return r, fmt.Errorf("verifying on %s: %w", replica.view.Devices()[0], err)
+		}
+		r.Seconds += p.Seconds
+		if r.Tensors, err = c.digests(); err != nil {
+			return r, err
+		}
 	}
-	r.Seconds = p.Seconds
-	r.Tensors, err = c.digests()
-	return r, err
+	return r, nil
 }
 
 func (r verifyReport) render(p *page) {

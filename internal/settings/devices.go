@@ -95,9 +95,17 @@ func IsSim(name string) bool { return strings.HasPrefix(name, "sim") }
 
 // Labels returns names that tell devices apart. One that is listed again is numbered: cuda:0, cuda:0#2.
 func Labels(devices []vram.Device) []string {
-	labels, seen := make([]string, len(devices)), map[string]int{}
+	names := make([]string, len(devices))
 	for i, dev := range devices {
-		labels[i] = dev.Info().Name
+		names[i] = dev.Info().Name
+	}
+	return Numbered(names)
+}
+
+// Numbered is Labels for devices that are not open.
+func Numbered(names []string) []string {
+	labels, seen := slices.Clone(names), map[string]int{}
+	for i := range labels {
 		if seen[labels[i]]++; seen[labels[i]] > 1 {
 			labels[i] = fmt.Sprintf("%s#%d", labels[i], seen[labels[i]])
 		}

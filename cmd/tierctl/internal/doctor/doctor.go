@@ -6,6 +6,7 @@ import (
 	"os"
 
 	"github.com/tierstore/tierstore/internal/cuda"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/sysinfo"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -27,11 +28,12 @@ type Check struct {
 	Detail string  `json:"detail"`
 	Remedy string  `json:"remedy,omitempty"`
 	Speed  float64 `json:"bytes_per_sec,omitempty"`
+	Device string  `json:"device,omitempty"` // of several, the one that it is about
 }
 
-// Examine checks the machine, the link to dev, and the disk under folder. dev
-// is nil if no device could be opened. It fails only if folder is none, or ctx ends.
-func Examine(ctx context.Context, dev vram.Device, folder string) ([]Check, error) {
+// Examine checks the machine, the link to each device, and the disk under folder. There
+// are no devices if they could not be opened. It fails only if folder is none, or ctx ends.
+func Examine(ctx context.Context, devices []vram.Device, folder string) ([]Check, error) {
 	if info, err := os.Stat(folder); err != nil {
 		return nil, fmt.Errorf("%w; give the folder that holds your models", err)
 	} else if !info.IsDir() {
@@ -39,7 +41,17 @@ func Examine(ctx context.Context, dev vram.Device, folder string) ([]Check, erro
 	}
 	root := os.DirFS("/")
 	checks := checkDriver(cuda.Library)
-	checks = append(checks, checkLink(dev)...)
+	if len(devices) == 0 {
+		checks = append(checks, checkLink(nil)...)
+	}
+	for i, label := range settings.Labels(devices) {
+		for _, c := range checkLink(devices[i]) {
+			if len(devices) > 1 {
+				c.Device = label
+			}
+			checks = append(checks, c)
+		}
+	}
 	checks = append(checks, checkHugePages(root), checkMemory(sysinfo.Memory()), checkMappings(root))
 	checks = append(checks, checkDisk(ctx, folder, freeSpace(folder))...)
 	return checks, context.Cause(ctx)
@@ -51,7 +63,9 @@ func passed(name, format string, args ...any) Check {
 
 func skipped(name, why string) Check { return Check{Name: name, Status: Skipped, Detail: why} }
 
-func warning(name, detail, remedy string) Check { return Check{name, Warn, detail, remedy, 0} }
+func warning(name, detail, remedy string) Check {
+	return Check{Name: name, Status: Warn, Detail: detail, Remedy: remedy}
+}
 
 // warn turns c into a warning.
 func (c Check) warn(remedy string) Check {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/tierstore/tierstore/internal/cuda"
 	"github.com/tierstore/tierstore/internal/probe"
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -92,7 +93,7 @@ func checkCopies(dev vram.Device) Check {
 	}
 	c := measured("link", speed, "from pinned memory to "+dev.Info().Name)
 	switch {
-	case dev.Info().Name == "sim":
+	case settings.IsSim(dev.Info().Name):
 		c.Detail += ", which is simulated"
 	case speed < slowLink:
 		return c.warn("compare the link's current and greatest width and generation in nvidia-smi -q, and use a slot with 16 lanes")

@@ -3,6 +3,7 @@ package forecast
 import (
 	"context"
 	"math"
+	"slices"
 
 	"github.com/tierstore/tierstore/prefetch"
 )
@@ -63,6 +64,9 @@ type Forecast struct {
 	Traffic
 	Placement Placement `json:"placement"`
 	Groups    []Group   `json:"groups"`
+
+	busiestLink int64 // of Uploaded, what one device takes at most
+	routedRead  int64 // of Read, what depends on a token's choice of experts
 }
 
 // top returns the budget of the tier that leases point into.
@@ -89,6 +93,16 @@ func (m *Model) Forecast(ctx context.Context, s Scenario) (*Forecast, error) {
 		flows = d.flows(steady)
 	}
 	f := &Forecast{Traffic: m.traffic(flows), Groups: make([]Group, len(m.layout.Groups))}
+	f.busiestLink = f.Uploaded
+	if s.ExpertsPerToken > 0 {
+		routed := slices.Clone(flows)
+		for i := range routed {
+			if !m.layout.Blocks[i].Expert {
+				routed[i] = flow{}
+			}
+		}
+		f.routedRead = m.traffic(routed).Read
+	}
 	for i := range f.Groups {
 		f.Groups[i] = m.place(i, flows)
 		f.Placement = f.Placement.Plus(f.Groups[i].Placement)

@@ -35,19 +35,20 @@ func stripsOf(m tiered.ModelStatus, top stats.Tier) []strip {
 
 // models returns every model's heading and map, folded as little as lets them fit in height rows.
 func (v *view) models(height int) []line {
-	if len(v.status.Models) == 0 {
+	models := v.placed()
+	if len(models) == 0 {
 		return []line{{{"No model is loaded. 'tierctl load PATH' adds one.", plain}}}
 	}
 	const note = len(" x1000") // room for how far a strip is folded
 	columns := max(v.width-indent-note, 1)
-	strips := make([][]strip, len(v.status.Models))
-	for i, m := range v.status.Models {
+	strips := make([][]strip, len(models))
+	for i, m := range models {
 		strips[i] = stripsOf(m, v.topTier())
 	}
 	limit := rowLimit(slices.Concat(strips...), columns, height-len(strips))
 
 	var rows []line
-	for i, m := range v.status.Models {
+	for i, m := range models {
 		rows = append(rows, v.heading(m))
 		for _, s := range strips[i] {
 			rows = append(rows, v.strip(s, columns, limit)...)

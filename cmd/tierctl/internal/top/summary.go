@@ -8,6 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/stats"
 )
@@ -34,9 +35,9 @@ func (v *view) summary() []line {
 	}
 	rows = append(rows, v.fill(stats.RAM, s.RAMUsed, s.RAMBudget, s.RAMLeased, s.RAMPinned), v.hits(), v.prefetch())
 	if !v.onHost() {
-		rows = append(rows, v.traffic("Link", s.BytesUploaded, s.UploadTime, s.UploadsUnmeasured))
+		rows = append(rows, v.traffic("Link", s.BytesUploaded, s.UploadTime, v.deviceSeconds(), s.UploadsUnmeasured))
 	}
-	return append(rows, v.traffic("Disk", s.NVMeBytes, s.NVMeTime, 0), v.stalls(), nil)
+	return append(rows, v.traffic("Disk", s.NVMeBytes, s.NVMeTime, s.Elapsed.Seconds(), 0), v.stalls(), nil)
 }
 
 // onHost reports whether the store has no device, so that RAM is its top tier.
@@ -68,9 +69,13 @@ func (v *view) title() line {
 	}
 
 	l := labelled(strong, "Device")
-	l.add(strong, v.quote(v.status.Device, 12)+" ")
+	if n := len(v.devices); n > 0 {
+		l.addf(strong, "%d devices ", n)
+	} else {
+		l.add(strong, v.quote(v.status.Device, 12)+" ")
+	}
 	switch {
-	case v.status.Device == "sim":
+	case settings.IsSim(v.status.Device):
 		l.add(warning, "(simulated, not a real GPU)")
 	case v.onHost():
 		l.add(plain, "(weights are served from RAM)")
@@ -84,16 +89,20 @@ func (v *view) title() line {
 }
 
 func (v *view) fill(tier stats.Tier, used, budget, leased, pinned int64) line {
+	l := append(labelled(tierStyles[tier].Bold(true), tierNames[tier]), v.bar(tier, used, budget)...)
+	l.addf(plain, " of %-9s leased %-9s pinned %s", size.Format(budget), size.Format(leased), size.Format(pinned))
+	return l
+}
+
+func (v *view) bar(tier stats.Tier, used, budget int64) (l line) {
 	const figures = 58 // the columns that all but the bar may take
 	share := ratio(float64(used), float64(budget))
 	bar := min(max(v.width-indent-figures, 5), 40)
 	full := int(math.Round(min(max(share, 0), 1) * float64(bar)))
 
-	l := labelled(tierStyles[tier].Bold(true), tierNames[tier])
 	l.add(tierStyles[tier], strings.Repeat(v.full, full))
 	l.add(faint, strings.Repeat(v.empty, bar-full))
 	l.addf(strong, " %3.0f%%", 100*share)
-	l.addf(plain, " of %-9s leased %-9s pinned %s", size.Format(budget), size.Format(leased), size.Format(pinned))
 	return l
 }
 
@@ -137,7 +146,7 @@ func (v *view) prefetch() line {
 	return l
 }
 
-func (v *view) traffic(label string, bytes uint64, busy time.Duration, unmeasured uint64) line {
+func (v *view) traffic(label string, bytes uint64, busy time.Duration, ofSeconds float64, unmeasured uint64) line {
 	l := labelled(strong, label)
 	l.add(plain, bandwidth(bytes, v.recent.Elapsed))
 	l.tab(secondColumn)
@@ -145,7 +154,7 @@ func (v *view) traffic(label string, bytes uint64, busy time.Duration, unmeasure
 		l.add(plain, "busy time unmeasured")
 		return l
 	}
-	l.addf(plain, "busy %.0f%%", 100*min(ratio(busy.Seconds(), v.recent.Elapsed.Seconds()), 1))
+	l.addf(plain, "busy %.0f%%", 100*min(ratio(busy.Seconds(), ofSeconds), 1))
 	if bytes > 0 && busy > 0 {
 		l.tab(thirdColumn)
 		l.add(plain, bandwidth(bytes, busy)+" while busy")
@@ -158,7 +167,7 @@ func (v *view) stalls() line {
 	s := v.recent
 	l := labelled(strong, "Stalls")
 	cause := func(name string, waited time.Duration) {
-		share, style := ratio(waited.Seconds(), s.Elapsed.Seconds()), plain
+		share, style := ratio(waited.Seconds(), v.deviceSeconds()), plain
 		if share >= 0.1 {
 			style = warning
 		}

@@ -15,9 +15,10 @@ type view struct {
 	alphabet
 	width, height int
 
-	status tiered.Status
-	recent stats.Snapshot // the figures of the last interval
-	err    error          // why status is out of date
+	status  tiered.Status
+	recent  stats.Snapshot   // the figures of the last interval
+	devices []stats.Snapshot // those of each of several
+	err     error            // why status is out of date
 
 	paused bool
 	scroll int // rows of models above the screen
@@ -26,6 +27,9 @@ type view struct {
 
 func newView(status tiered.Status, ascii bool) *view {
 	v := &view{alphabet: utf8Alphabet, width: 80, height: 24, status: status, recent: status.Stats}
+	for _, d := range status.Devices {
+		v.devices = append(v.devices, d.Stats)
+	}
 	if ascii {
 		v.alphabet = asciiAlphabet
 	}
@@ -34,11 +38,19 @@ func newView(status tiered.Status, ascii bool) *view {
 
 // update takes a status that was asked for at least waited after the one before it came.
 func (v *view) update(status tiered.Status, waited time.Duration) {
-	before, now := v.status.Stats, status.Stats
-	v.recent = now
-	// A window that grew by less than the wait is a new one, after a reset or a restart.
-	if v.err == nil && now.Elapsed-before.Elapsed >= waited {
-		v.recent = now.Sub(before)
+	recent := func(now, before stats.Snapshot) stats.Snapshot {
+		// A window that grew by less than the wait is a new one, after a reset or a restart.
+		if v.err == nil && now.Elapsed-before.Elapsed >= waited {
+			return now.Sub(before)
+		}
+		return now
+	}
+	v.recent, v.devices = recent(status.Stats, v.status.Stats), nil
+	for i, d := range status.Devices {
+		if len(status.Devices) == len(v.status.Devices) {
+			d.Stats = recent(d.Stats, v.status.Devices[i].Stats)
+		}
+		v.devices = append(v.devices, d.Stats)
 	}
 	v.status, v.err = status, nil
 }
@@ -47,7 +59,7 @@ func (v *view) update(status tiered.Status, waited time.Duration) {
 func (v *view) frame() []line {
 	rows := v.summary()
 	v.page = max(v.height-len(rows)-1, 0)
-	models := v.models(v.page)
+	models := v.body(v.page)
 	v.scroll = max(min(v.scroll, len(models)-v.page), 0)
 	end := min(v.scroll+v.page, len(models))
 	rows = append(rows, models[v.scroll:end]...)
@@ -76,7 +88,7 @@ func (v *view) clip(rows []line) []line {
 func Print(w io.Writer, status tiered.Status, ascii bool) error {
 	v := newView(status, ascii)
 	rows := v.summary()
-	rows = append(rows, v.models(v.height-len(rows)-2)...)
+	rows = append(rows, v.body(v.height-len(rows)-2)...)
 	_, err := io.WriteString(w, plainText(v.clip(append(rows, nil, v.legend()))))
 	return err
 }
