@@ -1,4 +1,5 @@
 # Prometheus alert rules. TierstoreDown expects the scrape job to be named tierstore.
+# Each device has its own series, except for RAM's and the disk's, which carry the first device's label.
 groups:
   - name: tierstore
     rules:
@@ -14,7 +15,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} has lost {{ $labels.device }}"
-          description: /healthz gives the cause. Every acquire fails until the process is restarted.
+          description: /healthz gives the cause. Every acquire on that device fails until the process is restarted.
 
       - alert: TierstoreDeviceDegraded
         expr: tierstore_device_health{state="degraded"} == 1
@@ -28,7 +29,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Consumers on {{ $labels.instance }} wait for the disk {{ $value | humanizePercentage }} of the time"
+          summary: "Consumers of {{ $labels.device }} on {{ $labels.instance }} wait for the disk {{ $value | humanizePercentage }} of the time"
           description: tierctl plan gives the RAM budget at which the disk falls silent.
 
       - alert: TierstoreOverBudget
@@ -36,7 +37,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} holds more {{ $labels.tier }} than its lowered budget"
+          summary: '{{ $labels.instance }} holds more {{ $labels.tier }}{{ if eq $labels.tier "vram" }} on {{ $labels.device }}{{ end }} than its lowered budget'
           description: Leases hold the excess. tierctl ls names their holders.
 
       - alert: TierstoreSlowPath
@@ -44,5 +45,5 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.instance }} keeps falling back to a slower path"
+          summary: "{{ $labels.instance }} keeps falling back to a slower path on {{ $labels.device }}"
           description: Memory cannot be pinned, or packed weights cannot be decoded. See the log and tierctl doctor.

@@ -8,7 +8,8 @@ tests:
       - {series: 'tierstore_device_health{instance="a",state="degraded"}', values: 0 1 0x38}
       - {series: 'tierstore_device_health{instance="a",state="lost"}', values: 0 0 1x38}
       - {series: 'tierstore_device_health{instance="b",state="healthy"}', values: 1x40}
-      - {series: 'tierstore_stall_seconds_sum{instance="a",tier="nvme"}', values: 0+30x40}
+      - {series: 'tierstore_stall_seconds_sum{instance="a",device="cuda:1",tier="nvme"}', values: 0+30x40}
+      - {series: 'tierstore_stall_seconds_sum{instance="a",device="cuda:0",tier="nvme"}', values: 0+6x40}
       - {series: 'tierstore_stall_seconds_sum{instance="b",tier="nvme"}', values: 0+6x40}
       - {series: 'tierstore_stall_seconds_sum{instance="b",tier="ram"}', values: 0+50x40}
       - {series: 'tierstore_budget_bytes{instance="a",tier="vram"}', values: 8x40}
@@ -34,7 +35,27 @@ tests:
       - alertname: TierstoreStalledOnDisk
         eval_time: 40m
         exp_alerts:
-          - exp_labels: {severity: warning, instance: a, tier: nvme}
+          - exp_labels: {severity: warning, instance: a, device: 'cuda:1', tier: nvme}
             exp_annotations:
-              summary: Consumers on a wait for the disk 50% of the time
+              summary: Consumers of cuda:1 on a wait for the disk 50% of the time
               description: tierctl plan gives the RAM budget at which the disk falls silent.
+  - interval: 1m
+    input_series:
+      - {series: 'tierstore_budget_bytes{instance="a",device="cuda:0",tier="ram"}', values: 8x10}
+      - {series: 'tierstore_used_bytes{instance="a",device="cuda:0",tier="ram"}', values: 9x10}
+      - {series: 'tierstore_budget_bytes{instance="a",device="cuda:0",tier="vram"}', values: 20x10}
+      - {series: 'tierstore_used_bytes{instance="a",device="cuda:0",tier="vram"}', values: 9x10}
+      - {series: 'tierstore_budget_bytes{instance="a",device="cuda:1",tier="vram"}', values: 8x10}
+      - {series: 'tierstore_used_bytes{instance="a",device="cuda:1",tier="vram"}', values: 9x10}
+    alert_rule_test:
+      - alertname: TierstoreOverBudget
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, device: 'cuda:0', tier: ram}
+            exp_annotations:
+              summary: a holds more ram than its lowered budget
+              description: Leases hold the excess. tierctl ls names their holders.
+          - exp_labels: {severity: warning, instance: a, device: 'cuda:1', tier: vram}
+            exp_annotations:
+              summary: a holds more vram on cuda:1 than its lowered budget
+              description: Leases hold the excess. tierctl ls names their holders.

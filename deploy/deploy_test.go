@@ -90,6 +90,8 @@ func TestPrometheusScrapesAStoreUnderLoad(t *testing.T) {
 		prom.await(t, query)
 	}
 
+	prom.await(t, `count(tierstore_budget_bytes{tier="vram"}) == 2 and count(tierstore_budget_bytes{tier="ram"}) == 1`)
+
 	resp, err := http.Get("http://" + target + "/metrics")
 	check(t, err)
 	defer resp.Body.Close()
@@ -118,12 +120,16 @@ func dashboardQueries(t *testing.T, instance string) (queries []string) {
 	return queries
 }
 
-// busyStore streams a packed model through all three tiers until the test ends, and returns the address of its metrics.
+// busyStore streams a packed model through all three tiers of two devices until the test ends, and returns the address of its metrics.
 func busyStore(t *testing.T) string {
-	dev, err := vram.NewSim(vram.SimOptions{Link: 100e6})
-	check(t, err)
-	t.Cleanup(func() { check(t, dev.Close()) })
-	store, err := tiered.Open(tiered.Options{Backend: dev, VRAM: 4 << 20, RAM: 4 << 20, Pack: true, CacheDir: t.TempDir()})
+	var devices []vram.Device
+	for range 2 {
+		dev, err := vram.NewSim(vram.SimOptions{Link: 100e6})
+		check(t, err)
+		t.Cleanup(func() { check(t, dev.Close()) })
+		devices = append(devices, dev)
+	}
+	store, err := tiered.OpenOn(tiered.Options{VRAM: 4 << 20, RAM: 4 << 20, Pack: true, CacheDir: t.TempDir()}, devices...)
 	check(t, err)
 	t.Cleanup(func() { check(t, store.Close()) })
 	model, err := store.LoadWith(t.Context(), writeWeights(t, 12, 1<<20), tiered.LoadOptions{Name: "odd \"name\"\n\xff"})
@@ -132,11 +138,15 @@ func busyStore(t *testing.T) string {
 
 	var passes sync.WaitGroup
 	t.Cleanup(passes.Wait)
-	passes.Go(func() {
-		if err := stream(t.Context(), store.Consumer(0), model); t.Context().Err() == nil {
-			t.Error(err)
-		}
-	})
+	for _, device := range store.Devices() {
+		view, err := store.On(device)
+		check(t, err)
+		passes.Go(func() {
+			if err := stream(t.Context(), view.Consumer(0), model); t.Context().Err() == nil {
+				t.Error(err)
+			}
+		})
+	}
 
 	server, err := monitor.Listen("127.0.0.1:0", store, slog.New(slog.DiscardHandler))
 	check(t, err)
