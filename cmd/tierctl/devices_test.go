@@ -55,7 +55,7 @@ func TestCommandsShowEachDevice(t *testing.T) {
 		e.check(err)
 		lease, err := client.Consumer(0).Acquire(t.Context(), m, m.Info().Groups[0].Name)
 		e.check(err)
-		defer lease.Release()
+		defer func() { e.check(lease.Release()) }()
 
 		e.expect(exitOK, "ls", `m on sim:0 +192 KiB +0 B .*\nm on sim:1 +192 KiB +64 KiB .*held by.*\n\nCLIENT.*HOLDS +QUOTA\n.* on sim:1 +1 .* 64 KiB +8 MiB\n`)
 		e.expect(exitOK, "ls m", `m on sim:1, from .*\s+GROUP.*\nlayers.0.experts.0 +VRAM`)
