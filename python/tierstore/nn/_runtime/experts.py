@@ -47,8 +47,11 @@ class Experts(Protocol):
     def choices(self, args: Any, kwargs: Any) -> torch.Tensor:
         """Find the numbers of the chosen experts among the arguments of `forward`."""
 
-    def run(self, module: Any, args: Any, kwargs: Any, *, at_once: bool) -> Any:
-        """Do what `forward` does. Unless `at_once`, finish with one expert before the next."""
+    def is_grouped(self, module: Any) -> bool:
+        """Whether `run` reads the stacks by grouped products. If not, it finishes with one expert before the next."""
+
+    def run(self, module: Any, args: Any, kwargs: Any) -> Any:
+        """Do what `forward` does."""
 
 
 class Mixture:
@@ -69,6 +72,7 @@ class Mixture:
         self._offsets_checked = False
         # Of the call in progress:
         self._counts: dict[int, int] = {}  # each chosen expert's rows, in the experts' order
+        self._products: dict[int, torch.Tensor] = {}  # by stack, with the rows of the waves so far
         self._depth = 0  # how many leases are held outside it
         self._wave: list[int] = []
         self._hold: Hold | None = None
@@ -103,17 +107,26 @@ class Mixture:
 
         def run() -> Any:
             parameters.update(self._stacks)
-            if counts:
-                self._hold_wave(min(counts))
             with torch.no_grad():
-                return self._experts.run(module, args, kwargs, at_once=0 < len(counts) == len(self._wave))
+                return self._run_waves(module, args, kwargs)
 
         return ensure(run, lambda: self._end_call(parameters))
+
+    def _run_waves(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Grouped code runs once a wave, and the last run finds every product whole. So no budget changes a bit."""
+        rest = list(self._counts)
+        while True:
+            if rest:
+                self._hold_wave(rest[0])
+                rest = rest[len(self._wave) :]
+            output = self._experts.run(module, args, kwargs)
+            if not rest or not self._experts.is_grouped(module):
+                return output
 
     def _end_call(self, parameters: dict[str, Any]) -> None:
         for name, binding in self._bindings.items():
             parameters[name] = binding.placeholder
-        self._counts = {}
+        self._counts, self._products = {}, {}
         self._release()
 
     def _release(self) -> None:
@@ -168,7 +181,7 @@ class Mixture:
             return None
         rows, stack = args
         sizes = list(self._counts.values())
-        if isinstance(rows, Stack) or not isinstance(stack, Stack) or not sizes or len(sizes) != len(self._wave):
+        if isinstance(rows, Stack) or not isinstance(stack, Stack) or not sizes:
             return None
         if rows.shape[:-1] != (sum(sizes),):
             return None
@@ -176,13 +189,18 @@ class Mixture:
             if kwargs["offs"].tolist() != list(accumulate(self._counts.get(e, 0) for e in range(len(self._names)))):
                 return None
             self._offsets_checked = True
-        matrices = [self._matrix(stack, expert) for expert in self._counts]
-        product: torch.Tensor = rows.new_empty(rows.shape[0], matrices[0].shape[1])
-        for own, matrix, out in zip(
-            rows.split_with_sizes(sizes), matrices, product.split_with_sizes(sizes), strict=True
-        ):
-            torch.mm(own, matrix, out=out)
-        return product
+        in_waves = len(sizes) > len(self._wave)
+        if (product := self._products.get(stack.position)) is None:
+            product = rows.new_empty(rows.shape[0], self._matrix(stack, self._wave[0]).shape[1])
+        first = list(self._counts).index(self._wave[0])
+        pieces = zip(
+            self._wave, rows.split_with_sizes(sizes)[first:], product.split_with_sizes(sizes)[first:], strict=False
+        )
+        for expert, own, out in pieces:
+            torch.mm(own, self._matrix(stack, expert), out=out)
+        if in_waves:
+            self._products[stack.position] = product
+        return product.clone() if in_waves else product  # the caller may change it in place
 
 
 class Stack(torch.Tensor):

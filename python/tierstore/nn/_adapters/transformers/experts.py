@@ -52,8 +52,11 @@ class Experts:
         chosen: torch.Tensor = self._positional(args, kwargs)[1]
         return chosen
 
-    def run(self, module: Any, args: Any, kwargs: Any, *, at_once: bool) -> Any:
-        if at_once and self._grouped and module.config._experts_implementation in _GROUPED:
+    def is_grouped(self, module: Any) -> bool:
+        return self._grouped is not None and module.config._experts_implementation in _GROUPED
+
+    def run(self, module: Any, args: Any, kwargs: Any) -> Any:
+        if self._grouped and self.is_grouped(module) and self.choices(args, kwargs).numel():
             return self._grouped(module, *self._positional(args, kwargs))
         return self._loop(module, *args, **kwargs)
 
