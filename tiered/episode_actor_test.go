@@ -37,6 +37,7 @@ type actor struct {
 	id       int
 	shelf    []*fixture
 	front    *front
+	dev      vram.Device
 	stream   vram.StreamID
 	consumer *tiered.Consumer
 	current  int // the fixture that it works on
@@ -57,13 +58,14 @@ type kernel struct {
 }
 
 func (w *world) newActor(t *testing.T, id int, shelf []*fixture) *actor {
-	stream, err := w.dev.NewStream()
-	noError(t, err)
-	t.Cleanup(func() { noError(t, w.dev.DestroyStream(stream)) })
 	f := w.fronts[id%len(w.fronts)]
+	dev := f.Device()
+	stream, err := dev.NewStream()
+	noError(t, err)
+	t.Cleanup(func() { noError(t, dev.DestroyStream(stream)) })
 	return &actor{
 		world: w, Rand: rand.New(rand.NewPCG(w.seed, uint64(id+2))), id: id, shelf: shelf, current: id % len(shelf),
-		front: f, stream: stream, consumer: f.Consumer(stream), output: newBuffer(t, w.dev, kernelSlots*kernelWindow),
+		front: f, dev: dev, stream: stream, consumer: f.Consumer(stream), output: newBuffer(t, dev, kernelSlots*kernelWindow),
 	}
 }
 

@@ -42,7 +42,7 @@ func (a *actor) choose() operation {
 
 func (a *actor) load(ctx context.Context) error {
 	f := a.shelf[a.current]
-	model, err := a.front.Load(ctx, f.path)
+	model, err := a.front.loader.Load(ctx, f.path)
 	if err != nil {
 		return a.allow(ctx, nil, err)
 	}

@@ -85,6 +85,8 @@ type config struct {
 	connected, pack, roomy bool
 	steady                 bool // its budgets never change
 	faulty                 bool
+	twice                  bool // the store has two such devices
+	quota                  bool // its clients have one
 	reads                  nvme.Mode
 }
 
@@ -97,14 +99,15 @@ func configOf(seed uint64) config {
 		roomy: random.IntN(4) == 0, steady: random.IntN(2) == 0,
 		faulty: random.IntN(2) == 0,
 		reads:  []nvme.Mode{nvme.Auto, nvme.NoMap, nvme.Buffered}[random.IntN(3)],
+		twice:  random.IntN(2) == 0 && d.name != "none", quota: random.IntN(2) == 0 && mix&1 != 0,
 	}
 }
 
 func (c config) String() string {
 	name := fmt.Sprintf("%d,%s,%dKiB,reads=%d", c.seed, c.device, c.granule>>10, c.reads)
-	for i, on := range []bool{c.connected, c.pack, c.roomy, c.steady, c.faulty} {
+	for i, on := range []bool{c.connected, c.pack, c.roomy, c.steady, c.faulty, c.twice, c.quota} {
 		if on {
-			name += []string{connected, ",packed", ",roomy", ",steady", ",faulty"}[i]
+			name += []string{connected, ",packed", ",roomy", ",steady", ",faulty", ",twice", ",quota"}[i]
 		}
 	}
 	return name
@@ -142,7 +145,7 @@ func (c config) ramBudget(random *rand.Rand) int64 {
 type world struct {
 	config
 	*tally
-	dev      vram.Device
+	devices  []vram.Device
 	server   *tiered.Store
 	fronts   []*front
 	actors   []*actor
@@ -151,9 +154,10 @@ type world struct {
 	closing  atomic.Bool
 }
 
-// front is a store that consumers use: the server, or one of its clients.
+// front is a store that consumers use: the server as one device sees it, or one of its clients.
 type front struct {
 	*tiered.Store
+	loader *tiered.Store            // itself, or the whole server
 	models []atomic.Pointer[loaded] // by fixture; nil while unloaded
 	leases atomic.Int64
 }
@@ -177,28 +181,49 @@ func runEpisode(t *testing.T, c config, shelf []*fixture, total *tally) {
 func newWorld(t *testing.T, c config, shelf []*fixture, total *tally) *world {
 	w, random := &world{config: c, tally: total}, rand.New(rand.NewPCG(c.seed, 1))
 	opts := tiered.Options{VRAM: c.topBudget(random), RAM: c.ramBudget(random), Reads: c.reads, Pack: c.pack, CacheDir: t.TempDir()}
-	w.openDevice(t, opts.VRAM)
+	if w.openDevice(t, opts.VRAM); c.twice {
+		w.openDevice(t, opts.VRAM)
+	}
+	if c.quota {
+		opts.ClientVRAM = max(3*c.granule, 6*c.unit) + random.Int64N(24*c.unit)
+	}
 	t.Cleanup(diskfault.Inject(opts.CacheDir, w.diskFault))
 	for _, f := range shelf {
 		t.Cleanup(diskfault.Inject(f.path, w.diskFault))
 	}
-	if opts.Backend = w.dev; c.connected {
+	if c.connected {
 		opts.Socket = shortSocket(t)
 	}
 	var err error
-	w.server, err = tiered.Open(opts)
+	w.server, err = tiered.OpenOn(opts, w.devices...)
 	noError(t, err)
-	w.fronts = []*front{{Store: w.server}}
-	if c.connected {
-		w.fronts = []*front{{Store: connectTo(t, w.server, opts.Socket)}, {Store: connectTo(t, w.server, opts.Socket)}}
-	}
-	for _, f := range w.fronts {
-		f.models = make([]atomic.Pointer[loaded], len(shelf))
-	}
+	w.openFronts(t, opts.Socket, len(shelf), random.IntN(2) == 0)
 	for i := range *consumers {
 		w.actors = append(w.actors, w.newActor(t, i, shelf))
 	}
 	return w
+}
+
+// openFronts makes one for each device, or for each of two clients and more. Views may have their models between them.
+func (w *world) openFronts(t *testing.T, socket string, fixtures int, shared bool) {
+	names, models := w.server.Devices(), make([]atomic.Pointer[loaded], fixtures)
+	if w.connected {
+		names = append(names, names[0])
+	}
+	for _, name := range names {
+		view, err := w.server.On(name)
+		noError(t, err)
+		f := &front{Store: view, loader: w.server, models: models}
+		if w.connected {
+			f.Store, err = tiered.ConnectOn(t.Context(), socket, name, view.Device())
+			noError(t, err)
+			t.Cleanup(func() { noError(t, f.Close()) })
+		}
+		if w.connected || !shared {
+			f.loader, f.models = f.Store, make([]atomic.Pointer[loaded], fixtures)
+		}
+		w.fronts = append(w.fronts, f)
+	}
 }
 
 // play has the consumers take their steps. In the last round, one of them closes a store under the others.
@@ -237,16 +262,16 @@ func (w *world) openDevice(t *testing.T, budget int64) {
 		if w.steady {
 			opts.Memory = budget + int64(*consumers)*w.granule
 		}
-		w.dev = newSim(t, opts)
+		w.devices = append(w.devices, newSim(t, opts))
 		return
 	}
-	var err error
-	if w.dev, err = vram.Open(w.device); errors.Is(err, vram.ErrNoDevice) {
+	dev, err := vram.Open(w.device)
+	if errors.Is(err, vram.ErrNoDevice) {
 		t.Skip(err)
 	}
 	noError(t, err)
-	w.dev = faultyDevice{w.dev, w.fault}
-	t.Cleanup(func() { noError(t, w.dev.Close()) })
+	w.devices = append(w.devices, faultyDevice{dev, w.fault})
+	t.Cleanup(func() { noError(t, dev.Close()) })
 }
 
 // fault spares the calls that the test makes itself.

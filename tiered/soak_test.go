@@ -25,6 +25,10 @@ func TestSoak(t *testing.T) {
 		t.Run(c.device, func(t *testing.T) { soakOneStore(t, c) })
 		c.connected = true
 		t.Run(c.device+connected, func(t *testing.T) { soakOneStore(t, c) })
+		c.twice, c.quota = true, true
+		t.Run(c.device+connected+",twice,quota", func(t *testing.T) { soakOneStore(t, c) })
+		c.connected, c.quota = false, false
+		t.Run(c.device+",twice", func(t *testing.T) { soakOneStore(t, c) })
 	}
 }
 
