@@ -109,6 +109,8 @@ type Device interface {
 	Call(s StreamID, kernel func() error) error
 	// Kernels returns a GPU's way to run kernels. Any other device returns nil, and has Call.
 	Kernels() Kernels
+	// Graphs returns the calls for work that is captured once and replayed.
+	Graphs() Graphs
 
 	// Close lets go of the device. A later Close does nothing.
 	Close() error

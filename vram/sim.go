@@ -55,6 +55,9 @@ type sim struct {
 	mapCount map[Handle]int
 	reserved map[Ptr]bool
 	pinned   map[*byte]bool
+	busy     map[*simStream]bool // those whose goroutine runs
+	graphs   map[Graph]*simGraph
+	captured map[Event]simPoint // those whose latest record went into a graph
 	linkFree time.Time
 	crash    error // the first failure of queued work
 	closed   bool
@@ -83,6 +86,9 @@ func NewSim(opts SimOptions) (Device, error) {
 		mapCount: map[Handle]int{},
 		reserved: map[Ptr]bool{},
 		pinned:   map[*byte]bool{},
+		busy:     map[*simStream]bool{},
+		graphs:   map[Graph]*simGraph{},
+		captured: map[Event]simPoint{},
 	}, nil
 }
 
@@ -220,9 +226,9 @@ func (s *sim) Close() error {
 	}
 	s.closed = true
 	var leaks error
-	if used := s.mem.used(); used > 0 || len(s.reserved)+len(s.pinned)+len(s.events)+len(s.streams) > 1 {
-		leaks = fmt.Errorf("sim: not freed: %d bytes, %d address ranges, %d pinned buffers, %d events, %d streams",
-			used, len(s.reserved), len(s.pinned), len(s.events), len(s.streams)-1)
+	if used := s.mem.used(); used > 0 || len(s.reserved)+len(s.pinned)+len(s.events)+len(s.graphs)+len(s.streams) > 1 {
+		leaks = fmt.Errorf("sim: not freed: %d bytes, %d address ranges, %d pinned buffers, %d events, %d streams, %d graphs",
+			used, len(s.reserved), len(s.pinned), len(s.events), len(s.streams)-1, len(s.graphs))
 	}
 	return errors.Join(s.crash, leaks, s.mem.Close())
 }

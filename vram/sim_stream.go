@@ -12,8 +12,8 @@ import (
 // wakes, so that oversleeping does not add up over a long queue.
 type simStream struct {
 	queue   []simStep
-	running bool
 	clock   time.Time
+	capture *simBranch // while its work goes into a graph
 }
 
 type simStep struct {
@@ -40,12 +40,20 @@ func (s *sim) push(id StreamID, run func(start time.Time) time.Time) error {
 	if stream == nil {
 		return fmt.Errorf("no stream %#x; use 0 or one from NewStream", uintptr(id))
 	}
-	stream.queue = append(stream.queue, simStep{time.Now(), run})
-	if !stream.running {
-		stream.running = true
-		s.running.Go(func() { s.drain(stream) })
+	if stream.capture != nil {
+		stream.capture.add(simNode{run: run})
+	} else {
+		s.enqueue(stream, run)
 	}
 	return nil
+}
+
+func (s *sim) enqueue(stream *simStream, run func(start time.Time) time.Time) {
+	stream.queue = append(stream.queue, simStep{time.Now(), run})
+	if !s.busy[stream] {
+		s.busy[stream] = true
+		s.running.Go(func() { s.drain(stream) })
+	}
 }
 
 func (s *sim) drain(stream *simStream) {
@@ -53,7 +61,9 @@ func (s *sim) drain(stream *simStream) {
 	for {
 		s.mu.Lock()
 		steps := stream.queue
-		stream.queue, stream.running = nil, len(steps) > 0
+		if stream.queue = nil; len(steps) == 0 {
+			delete(s.busy, stream)
+		}
 		s.mu.Unlock()
 		if len(steps) == 0 {
 			return
@@ -164,12 +174,24 @@ func (s *sim) DestroyStream(id StreamID) error {
 
 // mark queues a mark on a stream. The caller holds s.mu.
 func (s *sim) mark(id StreamID) (*simMark, error) {
-	m := &simMark{fired: make(chan struct{})}
-	return m, s.push(id, func(start time.Time) time.Time {
-		m.at = start
-		close(m.fired)
-		return start
-	})
+	if s.capturing(id) {
+		return nil, ErrCapturing
+	}
+	m := newMark()
+	return m, s.push(id, m.fire)
+}
+
+func newMark() *simMark { return &simMark{fired: make(chan struct{})} }
+
+func (m *simMark) fire(start time.Time) time.Time {
+	m.at = start
+	close(m.fired)
+	return start
+}
+
+func (m *simMark) await(start time.Time) time.Time {
+	<-m.fired
+	return later(start, m.at)
 }
 
 func (s *sim) Sync(id StreamID) error {
@@ -207,26 +229,30 @@ func (s *sim) DestroyEvent(e Event) error {
 			return errInvalid
 		}
 		delete(s.events, e)
+		delete(s.captured, e)
 		return nil
 	})
 }
 
 func (s *sim) Record(e Event, id StreamID) error {
-	return s.withEvent("Record", e, func(*simMark) error {
-		m, err := s.mark(id)
-		if err == nil {
-			s.events[e] = m
-		}
-		return err
-	})
+	return s.withEvent("Record", e, func(*simMark) error { return s.record(e, id) })
+}
+
+func (s *sim) record(e Event, id StreamID) error {
+	m, err := s.mark(id)
+	if err == nil {
+		s.events[e] = m
+		delete(s.captured, e)
+	}
+	return err
 }
 
 func (s *sim) Wait(id StreamID, e Event) error {
 	return s.withEvent("Wait", e, func(m *simMark) error {
-		return s.push(id, func(start time.Time) time.Time {
-			<-m.fired
-			return later(start, m.at)
-		})
+		if _, inGraph := s.captured[e]; inGraph || s.capturing(id) {
+			return ErrCapturing
+		}
+		return s.push(id, m.await)
 	})
 }
 

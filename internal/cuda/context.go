@@ -195,6 +195,11 @@ func (c *Context) Download(stream uintptr, dst []byte, src uintptr) error {
 	return c.check(C.ts_download(c.c, C.uintptr_t(stream), host(dst), C.uint64_t(src), C.size_t(len(dst))))
 }
 
+// Copy queues a copy within the device.
+func (c *Context) Copy(stream, dst, src uintptr, size int64) error {
+	return c.check(C.ts_copy(c.c, C.uintptr_t(stream), C.uint64_t(dst), C.uint64_t(src), C.size_t(size)))
+}
+
 // LoadModule loads a CUBIN or PTX text.
 func (c *Context) LoadModule(image []byte) (uintptr, error) {
 	terminated := append(image[:len(image):len(image)], 0)

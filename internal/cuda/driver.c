@@ -8,6 +8,7 @@
 
 enum {
 	NOT_READY = 600,
+	NOT_SUPPORTED = 801,
 	CAPTURE_UNSUPPORTED = 900,
 	CAPTURE_MODE_RELAXED = 2,
 	STREAM_NON_BLOCKING = 1,
@@ -80,13 +81,26 @@ typedef struct {
 	F(cuLaunchKernel, uintptr_t, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, uintptr_t, \
 	  void **, void **)
 
+// Only schedules need these, so a driver that lacks one fails just that call.
+#define GRAPH_FUNCTIONS(F) \
+	F(cuCtxSynchronize, void) \
+	F(cuStreamGetCaptureInfo_v2, uintptr_t, int *, uint64_t *, void *, void *, void *) \
+	F(cuStreamBeginCapture_v2, uintptr_t, int) \
+	F(cuStreamEndCapture, uintptr_t, uintptr_t *) \
+	F(cuGraphInstantiateWithFlags, uint64_t *, uintptr_t, unsigned long long) \
+	F(cuGraphDestroy, uintptr_t) \
+	F(cuGraphLaunch, uintptr_t, uintptr_t) \
+	F(cuGraphExecDestroy, uintptr_t) \
+	F(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, uintptr_t)
+
 struct ts_driver {
 #define FIELD(name, ...) int (*name)(__VA_ARGS__);
 	DRIVER_FUNCTIONS(FIELD)
+	GRAPH_FUNCTIONS(FIELD)
 };
 
 // CALL calls the driver d and is true on success. The first failure stays in r.
-#define CALL(name, ...) check(&r, #name, d->name(__VA_ARGS__))
+#define CALL(name, ...) check(&r, #name, d->name ? d->name(__VA_ARGS__) : NOT_SUPPORTED)
 
 static int check(ts_result *r, const char *call, int code) {
 	if (code != 0 && r->code == 0) {
@@ -142,6 +156,8 @@ ts_driver *ts_load(const char *library, char *why, size_t why_size) {
 		return NULL; \
 	}
 	DRIVER_FUNCTIONS(BIND)
+#define FIND(name, ...) *(void **)&d->name = dlsym(handle, #name);
+	GRAPH_FUNCTIONS(FIND)
 	return d;
 }
 
@@ -330,6 +346,42 @@ ts_result ts_upload(ts_context c, uintptr_t stream, uint64_t dst, const void *sr
 ts_result ts_download(ts_context c, uintptr_t stream, void *dst, uint64_t src, size_t size) {
 	WITHIN(c, CALL(cuMemcpyDtoHAsync_v2, dst, src, size, stream));
 }
+
+ts_result ts_copy(ts_context c, uintptr_t stream, uint64_t dst, uint64_t src, size_t size) {
+	WITHIN(c, CALL(cuMemcpyDtoDAsync_v2, dst, src, size, stream));
+}
+
+ts_result ts_drain(ts_context c) { WITHIN(c, CALL(cuCtxSynchronize)); }
+
+// value is zero unless the stream is capturing, and else tells this capture from all others.
+ts_result ts_capture(ts_context c, uintptr_t stream) {
+	int status = 0;
+	uint64_t id = 0;
+	WITHIN(c, CALL(cuStreamGetCaptureInfo_v2, stream, &status, &id, NULL, NULL, NULL); r.value = status ? id + 1 : 0);
+}
+
+ts_result ts_mark(ts_context c, uintptr_t event, uintptr_t stream) { WITHIN(c, CALL(cuEventRecord, event, stream)); }
+
+ts_result ts_follow(ts_context c, uintptr_t stream, uintptr_t event) {
+	WITHIN(c, CALL(cuStreamWaitEvent, stream, event, 0));
+}
+
+// A relaxed capture may end on another thread than it began, as a goroutine's will.
+ts_result ts_begin_capture(ts_context c, uintptr_t stream) {
+	WITHIN(c, CALL(cuStreamBeginCapture_v2, stream, CAPTURE_MODE_RELAXED));
+}
+
+ts_result ts_end_capture(ts_context c, uintptr_t stream) {
+	uintptr_t graph = 0;
+	WITHIN(c, if (CALL(cuStreamEndCapture, stream, &graph)) {
+		CALL(cuGraphInstantiateWithFlags, &r.value, graph, 0);
+		CALL(cuGraphDestroy, graph);
+	});
+}
+
+ts_result ts_replay(ts_context c, uintptr_t graph, uintptr_t stream) { WITHIN(c, CALL(cuGraphLaunch, graph, stream)); }
+
+ts_result ts_destroy_graph(ts_context c, uintptr_t graph) { WITHIN(c, CALL(cuGraphExecDestroy, graph)); }
 
 ts_result ts_load_module(ts_context c, const void *image) { WITHIN(c, CALL(cuModuleLoadData, &r.value, image)); }
 

@@ -64,6 +64,16 @@ ts_result ts_await(ts_context c, uintptr_t event, int64_t patience_ns);
 ts_result ts_elapsed(ts_context c, uintptr_t from, uintptr_t to);
 ts_result ts_upload(ts_context c, uintptr_t stream, uint64_t dst, const void *src, size_t size);
 ts_result ts_download(ts_context c, uintptr_t stream, void *dst, uint64_t src, size_t size);
+ts_result ts_copy(ts_context c, uintptr_t stream, uint64_t dst, uint64_t src, size_t size);
+
+ts_result ts_drain(ts_context c);
+ts_result ts_capture(ts_context c, uintptr_t stream);
+ts_result ts_mark(ts_context c, uintptr_t event, uintptr_t stream);
+ts_result ts_follow(ts_context c, uintptr_t stream, uintptr_t event);
+ts_result ts_begin_capture(ts_context c, uintptr_t stream);
+ts_result ts_end_capture(ts_context c, uintptr_t stream);
+ts_result ts_replay(ts_context c, uintptr_t graph, uintptr_t stream);
+ts_result ts_destroy_graph(ts_context c, uintptr_t graph);
 
 ts_result ts_load_module(ts_context c, const void *image);
 ts_result ts_unload_module(ts_context c, uintptr_t module);

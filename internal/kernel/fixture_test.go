@@ -171,7 +171,7 @@ func artifacts(t *testing.T, dir string) []string {
 	return slices.DeleteFunc(paths, func(path string) bool { return filepath.Ext(path) != ".entry" })
 }
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)

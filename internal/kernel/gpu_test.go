@@ -17,14 +17,14 @@ import (
 
 const gpuRoom = 64 << 20
 
-// gpu is a real device, with a stream and gpuRoom bytes on each side of the link.
+// gpu is a real device, with a stream and some memory on each side of the link.
 type gpu struct {
 	*cuda.Context
 	stream, memory uintptr
 	host           []byte
 }
 
-func openGPU(t *testing.T) gpu {
+func openGPU(t testing.TB, room int64) gpu {
 	driver, err := cuda.Load(cuda.Library)
 	if err != nil {
 		t.Skip(err)
@@ -39,18 +39,18 @@ func openGPU(t *testing.T) gpu {
 	undo(func() error { return g.Close() })
 	g.stream, err = g.NewStream()
 	undo(func() error { return g.DestroyStream(g.stream) })
-	g.memory, err = g.Reserve(gpuRoom, 2<<20)
-	undo(func() error { return g.Unreserve(g.memory, gpuRoom) })
-	physical, err := g.Create(gpuRoom)
+	g.memory, err = g.Reserve(room, 2<<20)
+	undo(func() error { return g.Unreserve(g.memory, room) })
+	physical, err := g.Create(room)
 	undo(func() error { return g.Destroy(physical) })
-	err = g.Map(g.memory, gpuRoom, physical)
-	undo(func() error { return g.Unmap(g.memory, gpuRoom) })
-	g.host, err = unix.Mmap(-1, 0, gpuRoom, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
+	err = g.Map(g.memory, room, physical)
+	undo(func() error { return g.Unmap(g.memory, room) })
+	g.host, err = unix.Mmap(-1, 0, int(room), unix.PROT_READ|unix.PROT_WRITE, unix.MAP_ANON|unix.MAP_PRIVATE)
 	undo(func() error { return unix.Munmap(g.host) })
 	return g
 }
 
-func (g gpu) write(t *testing.T, at uintptr, data []byte) {
+func (g gpu) write(t testing.TB, at uintptr, data []byte) {
 	must(t, g.Upload(g.stream, at, g.host[:copy(g.host, data)]))
 	must(t, g.Sync(g.stream))
 }
@@ -70,7 +70,7 @@ func (g gpu) nvrtc(t *testing.T) *nvrtc.Library {
 }
 
 func TestGPURunsACompiledKernel(t *testing.T) {
-	g := openGPU(t)
+	g := openGPU(t, gpuRoom)
 	r := newRig(t, t.TempDir(), g.nvrtc(t))
 	r.cache.device, r.tools.arch = g, g.Capability
 	p := nvrtc.Program{Name: "count", MaxRegisters: 32, Flags: []string{"-DSTEP=3"}, Source: `
@@ -94,7 +94,7 @@ func TestGPUDecodes(t *testing.T) {
 		misses       uint64
 	}{{"compiled", "NVRTC", 1}, {"cached", "NVRTC", 0}, {"embedded", "embedded PTX", 0}} {
 		t.Run(test.name, func(t *testing.T) {
-			g, c := openGPU(t), stats.New(nil)
+			g, c := openGPU(t, gpuRoom), stats.New(nil)
 			if test.origin == "NVRTC" {
 				g.nvrtc(t)
 			} else {

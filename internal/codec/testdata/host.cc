@@ -14,6 +14,8 @@
 #define __shared__ static
 #define __popc __builtin_popcount
 
+struct alignas(8) uint2 { unsigned x, y; };
+static uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 
@@ -38,6 +40,12 @@ static unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
     for (int i = 0; i < 4; i++) result |= (both >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
     return result;
 }
+
+static unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
+    return ((unsigned long long)high << 32 | low) >> (shift < 32 ? shift : 32);
+}
+
+static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return __funnelshift_rc(low, high, shift % 32); }
 
 #include "../decode.cu"
 
