@@ -91,6 +91,16 @@ func (c *Cursor) Hold(groups []*Group) bool {
 	return true
 }
 
+// Cycle returns the order that the consumer has been seen to repeat, from the group that comes next, or else nil.
+func (c *Cursor) Cycle() (groups []*Group) {
+	if h := &c.history; h.following() {
+		for _, s := range h.steps[len(h.steps)-h.lag:] {
+			groups = append(groups, s.groups...)
+		}
+	}
+	return groups
+}
+
 // Release undoes Acquire or Hold.
 func (c *Cursor) Release(groups []*Group) {
 	for _, g := range groups {

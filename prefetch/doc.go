@@ -17,4 +17,6 @@
 //     frequency implies, and is fetched ahead only on a hint.
 //
 // The same order, cut at the budgets, gives each cyclic block a [Home].
+//
+// Where the order is fixed, [PlanSchedule] decides everything at once instead.
 package prefetch

@@ -17,6 +17,13 @@ constexpr u32 OCTET = 8, MAX_OCTETS = MAX_ELEMENTS / OCTET;
 constexpr u32 MAX_WORDS = LEVELS * MAX_ELEMENTS / CODES;
 constexpr u32 PLAIN = 0x8000;
 
+// So many blocks fill a multiprocessor. Holding the registers to that hides more of each frame's latency.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr u32 BLOCKS = 8;
+#else
+constexpr u32 BLOCKS = 4;
+#endif
+
 // The exponents of a level, with room for a wide read at the last one.
 struct Plane {
     uint2 octets[MAX_OCTETS + 2];
@@ -164,7 +171,7 @@ __device__ __forceinline__ void copy_plain(u8 *dst, const u8 *src, u32 len) {
     for (u32 i = 16 * wide + threadIdx.x; i < len; i += THREADS) dst[i] = src[i];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) decode(unsigned char *base, const unsigned char *parcel) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) decode(unsigned char *base, const unsigned char *parcel) {
     const uint4 *table = (const uint4 *)parcel;
     const uint4 piece = table[blockIdx.x];
     const u32 size = table[gridDim.x].z, src = piece.z;
