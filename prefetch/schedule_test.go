@@ -8,8 +8,8 @@ import (
 	"github.com/tierstore/tierstore/prefetch"
 )
 
-// llama has a step for each matrix and norm of a 7.5 GB model.
-func llama(packed bool) (steps []prefetch.Step, bytes int64) {
+// matrices has a step for each matrix and norm of a 7.5 GB model.
+func matrices(packed bool) (steps []prefetch.Step, bytes int64) {
 	const hidden = 4096 * 2
 	sizes := slices.Concat([]int64{32000}, slices.Repeat([]int64{1, 4096, 1024, 1024, 4096, 1, 14336, 14336, 14336}, 16), []int64{1, 32000})
 	for i, rows := range sizes {
@@ -28,7 +28,7 @@ func TestSchedulesUseTheLinkLittle(t *testing.T) {
 		packed     bool
 		share, max float64 // of the model in the top tier, and of the rest over the link
 	}{{false, 0.5, 1.04}, {true, 0.25, 0.62}, {true, 0.5, 0.41}, {true, 1 / 1.4, 0}, {true, 0.75, 0}} {
-		steps, bytes := llama(c.packed)
+		steps, bytes := matrices(c.packed)
 		top := int64(c.share * float64(bytes))
 		s, fits := prefetch.PlanSchedule(steps, prefetch.Budget{Top: top, RAM: bytes}, prefetch.Speeds{})
 		t.Logf("%+v: %d over the link, %d moves, in %v", c, s.Link, len(s.Moves), s.Pass)
@@ -39,7 +39,7 @@ func TestSchedulesUseTheLinkLittle(t *testing.T) {
 }
 
 func TestWhatFitsRawStaysRaw(t *testing.T) {
-	steps, bytes := llama(true)
+	steps, bytes := matrices(true)
 	s, fits := prefetch.PlanSchedule(steps, prefetch.Budget{Top: bytes, RAM: bytes}, prefetch.Speeds{})
 	if !fits || slices.ContainsFunc(s.Places, func(p prefetch.Place) bool { return p.Residence != prefetch.KeptRaw }) {
 		t.Errorf("got %+v", s.Places)
@@ -47,7 +47,7 @@ func TestWhatFitsRawStaysRaw(t *testing.T) {
 }
 
 func TestASlowDecoderIsLeftOut(t *testing.T) {
-	steps, bytes := llama(true)
+	steps, bytes := matrices(true)
 	s, _ := prefetch.PlanSchedule(steps, prefetch.Budget{Top: bytes / 2, RAM: bytes}, prefetch.Speeds{Link: 50e9, Decode: 10e9})
 	if s.Link < bytes*2/5 {
 		t.Errorf("only %d bytes cross the link", s.Link)
@@ -55,7 +55,7 @@ func TestASlowDecoderIsLeftOut(t *testing.T) {
 }
 
 func TestARefusalSaysWhatWouldDo(t *testing.T) {
-	steps, bytes := llama(true)
+	steps, bytes := matrices(true)
 	for _, budget := range []prefetch.Budget{{Top: bytes / 100, RAM: bytes}, {Top: bytes / 4, RAM: bytes / 8}} {
 		near, fits := prefetch.PlanSchedule(steps, budget, prefetch.Speeds{})
 		if _, then := prefetch.PlanSchedule(steps, prefetch.Budget{Top: max(budget.Top, near.Top), RAM: max(budget.RAM, near.RAM)}, prefetch.Speeds{}); fits || !then {

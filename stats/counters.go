@@ -42,6 +42,13 @@ type Counters struct {
 	FallbackDispatches Counter // work that took a slower path, such as a copy from unpinned memory
 	StallsUnmeasured   Counter // waits missing from the stall times
 
+	ScheduledBytes  Gauge   // of the top tier, held by schedules and expert tables
+	ScheduleUploads Counter // the part of BytesUploaded that they moved, which is not timed
+	SchedulePasses  Counter
+	GraphLaunches   Counter // replays of graphs that hold a schedule's steps
+	GraphChunks     Counter // the copies in those
+	GraphsOutOfTurn Counter // that began at another step than the next
+
 	KernelCache KernelCache
 
 	launches   launches
@@ -53,6 +60,7 @@ type Counters struct {
 	log     *slog.Logger
 	device  atomic.Pointer[string]
 	health  atomic.Pointer[func() HealthReport]
+	update  atomic.Pointer[func()]
 	created time.Time
 	first   *Counters // of the store, if these are a further device's
 
@@ -97,9 +105,12 @@ func (c *Counters) SetDevice(name string) {
 	c.device.Store(&name)
 }
 
+// BeforeReading has every snapshot and scrape call update first, with no lock held, for counts that are kept elsewhere.
+func (c *Counters) BeforeReading(update func()) { c.update.Store(&update) }
+
 // Snapshot returns the figures since the last Reset, or else since New.
 func (c *Counters) Snapshot() Snapshot {
-	health := c.askHealth()
+	health := c.ask()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.lifetime(health).Sub(c.base)
@@ -108,7 +119,7 @@ func (c *Counters) Snapshot() Snapshot {
 // Reset starts a new window for snapshots: their counts and times start again
 // from zero, and peaks from what is in use. Prometheus counters go on rising.
 func (c *Counters) Reset() {
-	health := c.askHealth()
+	health := c.ask()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.VRAM.resetPeak()

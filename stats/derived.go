@@ -36,8 +36,10 @@ func (s Snapshot) MeanUploadTime() time.Duration {
 }
 
 // UploadGBps returns the link's bandwidth while it was busy, in 10^9 bytes a
-// second. It is too high if UploadsUnmeasured is not zero.
-func (s Snapshot) UploadGBps() float64 { return gbps(s.BytesUploaded, s.UploadTime) }
+// second. It leaves schedules out, and is too high if another upload could not be timed.
+func (s Snapshot) UploadGBps() float64 {
+	return gbps(since(s.BytesUploaded, s.ScheduleUploads), s.UploadTime)
+}
 
 // NVMeGBps returns the disk's bandwidth while it was busy, in 10^9 bytes a second.
 func (s Snapshot) NVMeGBps() float64 { return gbps(s.NVMeBytes, s.NVMeTime) }

@@ -24,7 +24,13 @@ type HealthReport struct {
 // Until it is called, the device counts as healthy.
 func (c *Counters) WatchHealth(report func() HealthReport) { c.health.Store(&report) }
 
-func (c *Counters) askHealth() HealthReport { return (*c.health.Load())() }
+// ask is what precedes each reading.
+func (c *Counters) ask() HealthReport {
+	if update := c.update.Load(); update != nil {
+		(*update)()
+	}
+	return (*c.health.Load())()
+}
 
 func (s *Snapshot) setHealth(r HealthReport) {
 	s.Health, s.FailedCalls, s.EnterFailures, s.RestoreFailures = r.Health, r.FailedCalls, r.EnterFailures, r.RestoreFailures

@@ -59,7 +59,7 @@ func (col *collector) Collect(ch chan<- prometheus.Metric) {
 // collect may use the Must constructors because the only label values from
 // outside, the names of the device and the models, have been made printable.
 func (col *collector) collect(c *Counters, ch chan<- prometheus.Metric) {
-	s := c.lifetime(c.askHealth())
+	s := c.lifetime(c.ask())
 	send := func(desc *prometheus.Desc, v sample, labels ...string) {
 		ch <- prometheus.MustNewConstMetric(desc, v.kind, v.value, append([]string{s.Device}, labels...)...)
 	}

@@ -79,6 +79,13 @@ type Snapshot struct {
 	EnterFailures   uint64 `json:"device_enter_failures"`
 	RestoreFailures uint64 `json:"device_restore_failures"`
 
+	ScheduledBytes  int64  `json:"scheduled_bytes"`
+	ScheduleUploads uint64 `json:"schedule_bytes_uploaded"`
+	SchedulePasses  uint64 `json:"schedule_passes"`
+	GraphLaunches   uint64 `json:"graph_launches"`
+	GraphChunks     uint64 `json:"graph_chunks_replayed"`
+	GraphsOutOfTurn uint64 `json:"graphs_out_of_turn"`
+
 	KernelLaunches       uint64 `json:"kernel_launches"`
 	KernelParameterBytes uint64 `json:"kernel_parameter_bytes"`
 	ElementsLaunched     uint64 `json:"elements_launched"`

@@ -57,6 +57,10 @@ func worked(t *testing.T) *Counters {
 	for i, counter := range []*Counter{&c.OriginBytes, &c.OriginRequests, &c.OriginRetries, &c.OriginErrors, &c.OriginTime.ns} {
 		counter.Add(int64(301 + i))
 	}
+	for i, counter := range []*Counter{&c.ScheduleUploads, &c.SchedulePasses, &c.GraphLaunches, &c.GraphChunks, &c.GraphsOutOfTurn} {
+		counter.Add(int64(21 + i))
+	}
+	c.ScheduledBytes.Add(4001)
 	for i, m := range []*Memory{&c.VRAM, &c.RAM} {
 		base := int64(1000 * (i + 1))
 		m.SetBudget(base + 6)

@@ -28,6 +28,6 @@
 // Leased memory is read-only by contract. A write is seen by other consumers
 // and lost at the next eviction.
 //
-// A CUDA graph bypasses Acquire. Hold a lease around the capture and around
-// each replay; a dense group has the same addresses every time.
+// A CUDA graph bypasses Acquire. Use a [Schedule], whose steps can be captured.
+// Its addresses are valid only in their turn, as a lease's are only until Release.
 package tiered

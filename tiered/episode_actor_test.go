@@ -44,6 +44,7 @@ type actor struct {
 	place    int // in a pass
 	held     []holding
 	output   *buffer
+	firmSeen int64    // the schedules that had ended when its step began
 	kernels  []kernel // queued since the last check
 }
 
@@ -95,6 +96,7 @@ func (a *actor) step(ctx context.Context, op operation) error {
 	if a.IntN(12) == 0 {
 		a.current = a.IntN(len(a.shelf))
 	}
+	a.firmSeen = a.firmEnded.Load()
 	m := a.front.models[a.current].Load()
 	if m == nil {
 		return a.load(ctx)
@@ -113,10 +115,14 @@ func (a *actor) allow(ctx context.Context, m *loaded, err error, kinds ...error)
 	if a.closing.Load() || m != nil && m.unloading.Load() > 0 {
 		kinds = append(kinds, tiered.ErrClosed)
 	}
+	if a.firmBegun.Load() > a.firmSeen {
+		kinds = append(kinds, tiered.ErrBusy)
+	}
 	if a.closing.Load() && a.connected {
 		kinds = append(kinds, tiered.ErrDisconnected)
 	}
-	if tooLarge, ok := errors.AsType[*tiered.TooLargeError](err); ok && (tooLarge.Needed <= tooLarge.Budget || tooLarge.Budget == a.roomyBudget()) {
+	if tooLarge, ok := errors.AsType[*tiered.TooLargeError](err); ok && !strings.Contains(err.Error(), "schedule") &&
+		(tooLarge.Needed <= tooLarge.Budget || tooLarge.Budget == a.roomyBudget()) {
 		return fmt.Errorf("refused what fits: %w", err)
 	}
 	if a.faulty && strings.Contains(err.Error(), errInjected.Error()) { // only its text crosses a socket
@@ -153,22 +159,31 @@ func (a *actor) use(ctx context.Context, h holding) error {
 }
 
 func (a *actor) read(ctx context.Context, h holding) error {
-	tensors := slices.DeleteFunc(slices.Collect(h.Tensors()), func(t tiered.Tensor) bool { return t.Bytes == 0 })
-	if len(tensors) == 0 {
-		return fmt.Errorf("%w: %s has no tensors", errWrongBytes, h)
-	}
-	tensor := tensors[a.IntN(len(tensors))]
-	want := h.from.data[tensor.Name]
-	if tensor.Bytes < int64(len(want)) { // one of several fused experts
-		expert, err := strconv.ParseInt(tensor.Group[strings.LastIndex(tensor.Group, ".")+1:], 10, 64)
-		if err != nil {
-			return err
-		}
-		want = want[expert*tensor.Bytes:][:tensor.Bytes]
+	tensor, want, err := a.pickTensor(h.from, slices.Collect(h.Tensors()))
+	if err != nil {
+		return err
 	}
 	if a.IntN(8) == 0 {
 		return a.allow(ctx, nil, verifyTensor(ctx, h.Lease, tensor, want))
 	}
+	return a.launch(tensor, want, h.String())
+}
+
+// pickTensor returns one that is not empty, and its bytes in the files.
+func (a *actor) pickTensor(m *loaded, tensors []tiered.Tensor) (tensor tiered.Tensor, want []byte, _ error) {
+	if tensors = slices.DeleteFunc(tensors, func(t tiered.Tensor) bool { return t.Bytes == 0 }); len(tensors) == 0 {
+		return tensor, nil, fmt.Errorf("%w: a group has no tensors", errWrongBytes)
+	}
+	tensor = tensors[a.IntN(len(tensors))]
+	if want = m.data[tensor.Name]; tensor.Bytes < int64(len(want)) { // one of several fused experts
+		expert, err := strconv.ParseInt(tensor.Group[strings.LastIndex(tensor.Group, ".")+1:], 10, 64)
+		return tensor, want[expert*tensor.Bytes:][:tensor.Bytes], err
+	}
+	return tensor, want, nil
+}
+
+// launch queues a kernel, often a slow one, that reads a window of the tensor.
+func (a *actor) launch(tensor tiered.Tensor, want []byte, holder string) error {
 	if len(a.kernels) == kernelSlots {
 		if err := a.checkKernels(); err != nil {
 			return err
@@ -181,7 +196,7 @@ func (a *actor) read(ctx context.Context, h holding) error {
 		slow = time.Duration(a.IntN(4000)) * time.Microsecond
 	}
 	slot := a.output.ptr + vram.Ptr(len(a.kernels)*kernelWindow)
-	a.kernels = append(a.kernels, kernel{fmt.Sprintf("%s from %d on, in %s,", tensor.Name, off, h), want[off:][:size]})
+	a.kernels = append(a.kernels, kernel{fmt.Sprintf("%s from %d on, in %s,", tensor.Name, off, holder), want[off:][:size]})
 	return a.dev.Compute(a.stream, slow, slot, tensor.Ptr+vram.Ptr(off), size)
 }
 

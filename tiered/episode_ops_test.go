@@ -26,6 +26,7 @@ var operations = []operation{
 	{"set a priority", 3, (*actor).prioritize},
 	{"set a budget", 6, (*actor).setBudget},
 	{"pack", 2, (*actor).packModel},
+	{"schedule", 8, (*actor).schedule},
 	{"unload", 3, (*actor).unload},
 	{"close the consumer", 3, (*actor).closeConsumer},
 }

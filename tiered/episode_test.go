@@ -152,6 +152,8 @@ type world struct {
 	steps    atomic.Int64 // left in this round
 	faulting atomic.Bool
 	closing  atomic.Bool
+
+	firmBegun, firmEnded atomic.Int64 // schedules that do not yield
 }
 
 // front is a store that consumers use: the server as one device sees it, or one of its clients.

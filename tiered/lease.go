@@ -10,6 +10,7 @@ import (
 	"github.com/tierstore/tierstore/internal/backend"
 	"github.com/tierstore/tierstore/internal/catalog"
 	"github.com/tierstore/tierstore/internal/errs"
+	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/vram"
 )
 
@@ -74,16 +75,15 @@ func (l *Lease) Tensors() iter.Seq[Tensor] {
 }
 
 func (l *Lease) tensor(group, index int) Tensor {
-	return l.model.tensor(group, index, l.lease.Base)
+	return l.model.tensor(&l.model.model.Groups[group], index, func() vram.Ptr { return l.lease.Base(group) })
 }
 
 // tensor describes one of a group's items, given where the group lies.
-func (m *Model) tensor(group, index int, base func(group int) vram.Ptr) Tensor {
-	g := &m.model.Groups[group]
+func (m *Model) tensor(g *layout.Group, index int, base func() vram.Ptr) Tensor {
 	item := &g.Items[index]
 	t := Tensor{Group: g.Name, TensorInfo: TensorInfo{item.Name, m.model.Tensors[item.Tensor].DType, item.Shape, item.Bytes()}}
 	if t.Bytes > 0 {
-		t.Ptr = base(group) + vram.Ptr(item.Offset)
+		t.Ptr = base() + vram.Ptr(item.Offset)
 	}
 	return t
 }

@@ -30,6 +30,9 @@ func TestPlantedFaults(t *testing.T) {
 		"blocks share their keys in RAM": {
 			"../internal/host/model.go", "h.lastKey++", "h.lastKey = (h.lastKey + 1) % 8", "wrong bytes|out of range",
 		},
+		"a schedule reuses a slot early": {
+			"../prefetch/schedule_lay.go", "r.done = i + 1", "r.done = i", "wrong bytes",
+		},
 		"a failed acquire keeps its room": {
 			"../internal/engine/acquire.go", "\t\te.revoke(l)\n", "\t\tl.unlist()\n", "the ledger has",
 		},

@@ -38,14 +38,29 @@ type ClientStatus struct {
 // ModelStatus counts bytes of weights, without rounding, each under the fastest
 // tier that has it. The rest is on disk alone.
 type ModelStatus struct {
-	Name      string        `json:"name"`
-	Path      string        `json:"path"` // empty for published weights
-	Bytes     int64         `json:"bytes"`
-	VRAMBytes int64         `json:"vram_bytes"`
-	RAMBytes  int64         `json:"ram_bytes"`
-	Priority  int           `json:"priority"`
-	Asleep    bool          `json:"asleep"` // since Sleep, it has not been used or woken
-	Groups    []GroupStatus `json:"groups"`
+	Name      string          `json:"name"`
+	Path      string          `json:"path"` // empty for published weights
+	Bytes     int64           `json:"bytes"`
+	VRAMBytes int64           `json:"vram_bytes"`
+	RAMBytes  int64           `json:"ram_bytes"`
+	Priority  int             `json:"priority"`
+	Asleep    bool            `json:"asleep"` // since Sleep, it has not been used or woken
+	Groups    []GroupStatus   `json:"groups"`
+	Holdings  []HoldingStatus `json:"holdings,omitempty"`
+}
+
+// HoldingStatus is a schedule or an expert table of a model.
+type HoldingStatus struct {
+	Kind      string `json:"kind"`       // "schedule" or "expert table"
+	VRAMBytes int64  `json:"vram_bytes"` // that it takes while it is awake
+	RAMBytes  int64  `json:"ram_bytes"`
+	// Of the weights, by their raw sizes: what stays in VRAM raw, what stays there packed, and the rest.
+	RawBytes      int64 `json:"raw_bytes"`
+	PackedBytes   int64 `json:"packed_bytes"`
+	StreamedBytes int64 `json:"streamed_bytes"`
+	LinkBytes     int64 `json:"link_bytes"` // in a schedule's pass
+	Yields        bool  `json:"yields,omitempty"`
+	Asleep        bool  `json:"asleep,omitempty"`
 }
 
 // GroupStatus counts bytes as [ModelStatus] does.
@@ -75,5 +90,6 @@ func (s *Store) Status() Status {
 
 func modelStatus(m backend.ModelStatus) ModelStatus {
 	groups := convert(m.Groups, func(g backend.GroupStatus) GroupStatus { return GroupStatus(g) })
-	return ModelStatus{m.Name, m.Path, m.Bytes, m.VRAMBytes, m.RAMBytes, m.Priority, m.Asleep, groups}
+	holdings := convert(m.Holdings, func(h backend.HoldingStatus) HoldingStatus { return HoldingStatus(h) })
+	return ModelStatus{m.Name, m.Path, m.Bytes, m.VRAMBytes, m.RAMBytes, m.Priority, m.Asleep, groups, holdings}
 }

@@ -56,6 +56,9 @@ func NewStream(dev Device, c *stats.Counters) (*Stream, error) {
 	return s, nil
 }
 
+// ID returns the stream as the device knows it.
+func (s *Stream) ID() StreamID { return s.id }
+
 // Fence marks the end of the work queued so far.
 func (s *Stream) Fence() (*Fence, error) {
 	s.mu.Lock()

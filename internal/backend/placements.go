@@ -44,10 +44,18 @@ func (ps Placements) Unpin(groups []int) error {
 
 // Sleep is [Placement.Sleep] on each.
 func (ps Placements) Sleep(ctx context.Context, to stats.Tier) error {
+	if err := CheckSleep(to); err != nil {
+		return err
+	}
+	return Each(ps, func(p Placement) error { return p.Sleep(ctx, to) })
+}
+
+// CheckSleep refuses a tier that nothing sleeps in.
+func CheckSleep(to stats.Tier) error {
 	if to != stats.RAM && to != stats.NVMe {
 		return fmt.Errorf("%w: a model sleeps in ram or nvme, not %s", errs.ErrArgument, to)
 	}
-	return Each(ps, func(p Placement) error { return p.Sleep(ctx, to) })
+	return nil
 }
 
 // Wake is [Placement.Wake] on each.

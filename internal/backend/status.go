@@ -36,14 +36,28 @@ type ClientStatus struct {
 
 // ModelStatus counts a model's bytes by tier.
 type ModelStatus struct {
-	Name      string        `json:"name"`
-	Path      string        `json:"path"`
-	Bytes     int64         `json:"bytes"`
-	VRAMBytes int64         `json:"vram_bytes"`
-	RAMBytes  int64         `json:"ram_bytes"`
-	Priority  int           `json:"priority"`
-	Asleep    bool          `json:"asleep"`
-	Groups    []GroupStatus `json:"groups"`
+	Name      string          `json:"name"`
+	Path      string          `json:"path"`
+	Bytes     int64           `json:"bytes"`
+	VRAMBytes int64           `json:"vram_bytes"`
+	RAMBytes  int64           `json:"ram_bytes"`
+	Priority  int             `json:"priority"`
+	Asleep    bool            `json:"asleep"`
+	Groups    []GroupStatus   `json:"groups"`
+	Holdings  []HoldingStatus `json:"holdings,omitempty"`
+}
+
+// HoldingStatus is a schedule or an expert table.
+type HoldingStatus struct {
+	Kind          string `json:"kind"`
+	VRAMBytes     int64  `json:"vram_bytes"`
+	RAMBytes      int64  `json:"ram_bytes"`
+	RawBytes      int64  `json:"raw_bytes"`
+	PackedBytes   int64  `json:"packed_bytes"`
+	StreamedBytes int64  `json:"streamed_bytes"`
+	LinkBytes     int64  `json:"link_bytes"`
+	Yields        bool   `json:"yields,omitempty"`
+	Asleep        bool   `json:"asleep,omitempty"`
 }
 
 // GroupStatus counts a group's bytes by tier.
@@ -64,7 +78,7 @@ func (m ModelStatus) Plus(other ModelStatus) ModelStatus {
 		return m
 	}
 	m.VRAMBytes, m.RAMBytes, m.Asleep = m.VRAMBytes+other.VRAMBytes, max(m.RAMBytes, other.RAMBytes), m.Asleep && other.Asleep
-	m.Groups = slices.Clone(m.Groups)
+	m.Groups, m.Holdings = slices.Clone(m.Groups), slices.Concat(m.Holdings, other.Holdings)
 	for i, more := range other.Groups {
 		g := &m.Groups[i]
 		g.VRAMBytes, g.RAMBytes = g.VRAMBytes+more.VRAMBytes, max(g.RAMBytes, more.RAMBytes)

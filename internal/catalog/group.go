@@ -44,8 +44,8 @@ func (src *Source) Locate(p Part) (layout.Item, error) {
 	return item, nil
 }
 
-// groups returns the caller's groups, or the derived ones if there are none.
-func (src *Source) groups(defined []Group) ([]layout.Group, error) {
+// Define returns the caller's groups, or the derived ones if there are none.
+func (src *Source) Define(defined []Group) ([]layout.Group, error) {
 	if len(defined) == 0 {
 		return layout.Derive(src.Tensors)
 	}

@@ -24,14 +24,15 @@ type Manifest struct {
 	// Digest is equal for two models if they have the same bytes at the same offsets in the same groups.
 	Digest func() string
 
-	files  []layout.File
-	byName map[string]int
-	items  []func() map[string]int // of each group
+	files    []layout.File
+	versions []string // of each file
+	byName   map[string]int
+	items    []func() map[string]int // of each group
 }
 
 // NewManifest lays a source out for devices of the given granule.
 func NewManifest(src *Source, defined []Group, granule int64) (*Manifest, error) {
-	groups, err := src.groups(defined)
+	groups, err := src.Define(defined)
 	if err != nil {
 		return nil, err
 	}
@@ -41,7 +42,7 @@ func NewManifest(src *Source, defined []Group, granule int64) (*Manifest, error)
 	}
 	m.Digest = sync.OnceValue(m.digest)
 	for _, f := range src.Opened {
-		m.files = append(m.files, f)
+		m.files, m.versions = append(m.files, f), append(m.versions, f.Version())
 	}
 	for i := range groups {
 		m.byName[groups[i].Name] = i
@@ -157,17 +158,12 @@ func (m *Manifest) digest() string {
 // Content is equal for two blocks, of any models, if they are the same bytes of the same versions of files.
 type Content [16]byte
 
-// Contents returns that of each block.
-func (m *Manifest) Contents() []Content {
-	versions := make([]string, len(m.Opened))
-	for i, f := range m.Opened {
-		versions[i] = f.Version()
-	}
-	contents := make([]Content, len(m.Blocks))
-	var row []byte
-	for i := range m.Blocks {
-		row = m.Blocks[i].Extents.AppendIdentity(row[:0], versions)
-		contents[i] = xxh3.Hash128(row).Bytes()
-	}
-	return contents
+// Content returns that of some extents.
+func (m *Manifest) Content(extents layout.Extents) Content {
+	return xxh3.Hash128(extents.AppendIdentity(nil, m.versions)).Bytes()
+}
+
+// Blank returns a model of one group, which takes so much room and has no bytes.
+func (m *Manifest) Blank(name string, bytes int64) *Manifest {
+	return &Manifest{Source: newSource(new(checkpoint.Checkpoint)), Layout: m.Layout.Blank(name, bytes)}
 }

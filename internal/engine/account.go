@@ -150,6 +150,7 @@ func (a *Account) recallKept() {
 
 // Recall implements [backend.Backend].
 func (e *Engine) Recall(ctx context.Context) {
+	e.makeWay()
 	var answers []<-chan struct{}
 	e.mu.Lock()
 	for _, a := range e.accounts {

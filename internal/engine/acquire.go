@@ -50,6 +50,9 @@ func (l *Lease) acquire(ctx context.Context) error {
 	if err := c.usable(l.placement); err != nil {
 		return err
 	}
+	if len(e.reservations) > 0 && !l.resident() {
+		e.oustAll(l.placement.reservation)
+	}
 	granted := e.surelyFits(l) && e.grantAtOnce(l)
 	if granted && len(l.arrivals) == 0 {
 		c.advance()

@@ -48,7 +48,14 @@ func (e *Engine) Audit() (err error) {
 				err = errors.Join(err, fmt.Errorf("a pinned block of %s is not resident", p.name))
 			}
 		}
-		expect("the resident bytes of "+p.name, p.counters.Resident.Load(), resident)
+		for _, r := range e.reservations {
+			if r.owner == p && r.filled {
+				resident += r.tenant.Holdings().Resident
+			}
+		}
+		if p.reservation == nil {
+			expect("the resident bytes of "+p.name, p.counters.Resident.Load(), resident)
+		}
 	}
 	expect("leased bytes", e.top.Leased.Load(), leased)
 	expect("pinned bytes", e.top.Pinned.Load(), pinned)

@@ -40,7 +40,11 @@ type tiers struct{ *Engine }
 func (t tiers) Evict(pb *prefetch.Block) {
 	b := pb.Ref.(*block)
 	t.pool.Free(b.memory)
-	if size, p := b.onHost().Len(), b.placement; b.filled {
+	if size, p := b.onHost().Len(), b.placement; p.reservation != nil {
+		if p.reservation.yields {
+			p.reservation.dismiss()
+		}
+	} else if b.filled {
 		b.evicted = true
 		p.counters.Resident.Add(-size)
 		if !p.retired {

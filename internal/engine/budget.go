@@ -55,13 +55,15 @@ func (e *Engine) SetRAM(ctx context.Context, budget int64) error {
 	if e.topTier == stats.RAM {
 		return e.setTop(ctx, budget)
 	}
-	e.port.SetBudget(budget)
-	return nil
+	e.makeWay()
+	return e.port.SetBudget(budget)
 }
 
 func (e *Engine) setTop(ctx context.Context, budget int64) error {
 	if budget < e.top.Used() {
 		e.Recall(ctx)
+	} else if budget != e.top.Budget() {
+		e.makeWay() // for a schedule that uses the room
 	}
 	e.mu.Lock()
 	if needed := e.footprint() + e.scratch; needed > budget {
@@ -169,6 +171,9 @@ func (e *Engine) fileClaims() {
 func (e *Engine) followHost() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
+	if e.port.Overdrawn() {
+		e.oustAll(nil)
+	}
 	e.followAllowance()
 	e.fileClaims()
 }

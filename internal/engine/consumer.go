@@ -25,6 +25,7 @@ type Consumer struct {
 	quota   *quota       // the account's, if that has one
 	stream  *vram.Stream // nil for the engine's own consumers, which wait on the host
 	lane    *pipeline.Lane
+	firm    bool           // it is a reservation's, and releases only when told to
 	work    sync.WaitGroup // whatever uses its streams
 	closing sync.Mutex
 
@@ -84,10 +85,28 @@ func (c *Consumer) Hint(_ context.Context, placement backend.Placement, groups [
 	if err := c.usable(p); err != nil {
 		return err
 	}
+	if !(&Lease{groups: hinted}).resident() {
+		e.oustAll(nil)
+	}
 	c.cursor.Hint(hinted)
 	e.trace.note(func(w *trace.Writer) { w.Hint(c.id, p.name, p.manifest.Names(groups)) })
 	c.advance()
 	return nil
+}
+
+// Cycle returns the order in which the consumer has been seen to take a model's dense groups, or else nil.
+func (c *Consumer) Cycle(p *Placement) (groups []int) {
+	c.engine.mu.Lock()
+	defer c.engine.mu.Unlock()
+	if c.closed {
+		return nil
+	}
+	for _, each := range c.cursor.Cycle() {
+		if g := each.Ref.(*group); g.index < len(p.groups) && g == &p.groups[g.index] {
+			groups = append(groups, g.index)
+		}
+	}
+	return groups
 }
 
 // advance fetches ahead, unless somebody is waiting for room.

@@ -44,9 +44,10 @@ type Engine struct {
 	policy *prefetch.Policy
 	trace  recorder
 
-	placements []*Placement
-	pinned     map[*block]struct{}
-	pinChanges uint64
+	placements   []*Placement
+	reservations []*Reservation
+	pinned       map[*block]struct{}
+	pinChanges   uint64
 
 	accounts     []*Account
 	consumers    []*Consumer
@@ -75,6 +76,7 @@ func New(name string, port *host.Port, budget int64, log *slog.Logger) *Engine {
 	e.policy = prefetch.New(e.policyBudget(), tiers{e})
 	e.line.room = deviceRoom{e}
 	port.OnShrink(e.followHost)
+	c.BeforeReading(e.countTenants)
 	e.ctx, e.cancel = context.WithCancelCause(e.alive)
 	context.AfterFunc(e.ctx, e.mourn)
 	return e

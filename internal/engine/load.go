@@ -91,7 +91,7 @@ func (l *load) succeed() {
 	b := l.block
 	b.filled = true
 	b.placement.counters.Resident.Add(b.onHost().Len())
-	if l.firstOfGroup {
+	if l.firstOfGroup && b.placement.reservation == nil {
 		l.consumer.engine.counters.LayersLoaded.Inc()
 	}
 	if l.fetch.Spared {

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/tierstore/tierstore/internal/await"
 	"github.com/tierstore/tierstore/internal/backend"
 	"github.com/tierstore/tierstore/internal/catalog"
 	"github.com/tierstore/tierstore/internal/declare"
@@ -28,9 +27,10 @@ type Placement struct {
 	groups   []group
 	bytes    int64 // that its blocks take
 
-	// Set by Start.
-	name     string
-	counters *stats.Model
+	// Set by Start, or for the inside of a reservation.
+	reservation *Reservation
+	name        string
+	counters    *stats.Model
 
 	ctx    context.Context // ends when Free begins
 	cancel context.CancelCauseFunc
@@ -89,7 +89,14 @@ func (p *Placement) Start(name string, priority int) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	p.name, p.counters = name, e.counters.Model(name)
-	model, blocks, groups := declare.To(e.policy, p.manifest.Layout)
+	p.declare(priority)
+	e.trace.loaded(p)
+	p.tenancy.Start(name)
+}
+
+// declare is called with Engine.mu held.
+func (p *Placement) declare(priority int) {
+	model, blocks, groups := declare.To(p.engine.policy, p.manifest.Layout)
 	for i := range p.blocks {
 		p.blocks[i].policy, blocks[i].Ref = blocks[i], &p.blocks[i]
 	}
@@ -98,12 +105,10 @@ func (p *Placement) Start(name string, priority int) {
 	}
 	p.policy, p.priority = model, priority
 	model.SetPriority(priority)
-	e.trace.loaded(p)
-	p.tenancy.Start(name)
 }
 
 // inUse is called with Engine.mu held, as is usable.
-func (p *Placement) inUse() bool { return p.policy != nil && !p.retired }
+func (p *Placement) inUse() bool { return p.policy != nil && !p.retired && p.reservation == nil }
 
 func (p *Placement) usable() error {
 	if err := p.engine.usable(); err != nil {
@@ -147,16 +152,10 @@ func (p *Placement) SetPriority(priority int) error {
 
 // Pack implements [backend.Placement].
 func (p *Placement) Pack(ctx context.Context, progress func(bytes int64)) error {
-	p.engine.mu.Lock()
-	err := p.usable()
-	if err == nil {
-		p.work.Add(1)
-		defer p.work.Done()
-	}
-	if p.engine.mu.Unlock(); err != nil {
+	ctx, done, err := p.Begin(ctx)
+	if err != nil {
 		return err
 	}
-	ctx, done := await.EndingWith(ctx, p.ctx)
 	defer done()
 	return p.tenancy.Pack(ctx, progress)
 }
@@ -179,7 +178,9 @@ func (p *Placement) Retire(others func() error) error {
 }
 
 func (p *Placement) leasedError() error {
-	return errs.Leased("the model "+errs.Quote(p.name), p.engine.describe(func(l *Lease) bool { return l.placement == p }))
+	return errs.Leased("the model "+errs.Quote(p.name), p.engine.describe(func(l *Lease) bool {
+		return l.placement == p || l.placement.reservation != nil && l.placement.reservation.owner == p
+	}))
 }
 
 // Free implements [backend.Placement].
@@ -187,6 +188,9 @@ func (p *Placement) Free(ctx context.Context) error {
 	e := p.engine
 	p.cancel(errs.Unloaded(p.name))
 	p.forget()
+	if err := e.closeTenants(func(r *Reservation) bool { return r.owner == p }); err != nil {
+		return err
+	}
 	if err := p.tenancy.Close(); err != nil {
 		return err
 	}
@@ -206,7 +210,7 @@ func (p *Placement) Free(ctx context.Context) error {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if i := slices.Index(e.placements, p); i >= 0 {
-		if e.placements = slices.Delete(e.placements, i, i+1); p.counters != nil {
+		if e.placements = slices.Delete(e.placements, i, i+1); p.counters != nil && p.reservation == nil {
 			e.counters.DropModel(p.name)
 		}
 	}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -95,9 +96,18 @@ type deviceRoom struct{ *Engine }
 func (d deviceRoom) never(r *request) error {
 	err := r.consumer.usable(r.placement)
 	if now := (space{d.room(), d.pinChanges}); err == nil && r.fitted != now {
-		r.fitted, err = now, d.tooLargeError(r.Lease)
+		r.fitted, err = now, cmp.Or(d.tooLargeError(r.Lease), d.reservedError(r.Lease))
 	}
 	return err
+}
+
+// reservedError returns nil if the lease fits beside the firm reservations, which no wait would end.
+func (e *Engine) reservedError(l *Lease) error {
+	if firm := e.firmLeases(); len(firm) > 0 && e.footprint(append(firm, l)...) > e.room() {
+		return fmt.Errorf("%w: %s does not fit the budget of %s beside %s; put that to sleep, or raise the budget",
+			errs.ErrBusy, l, size.Format(e.top.Budget()), errs.Summarize(describe(firm)))
+	}
+	return nil
 }
 
 // tooLargeError returns nil if the lease fits beside the pins.
@@ -137,9 +147,9 @@ func (d deviceRoom) grant(r *request, lastResort bool) bool {
 	return d.Engine.grant(r.Lease)
 }
 
-// stuck returns the leases of the consumers that wait.
+// stuck returns the leases of the consumers that wait, and the firm reservations.
 func (d deviceRoom) stuck() []*Lease {
-	return slices.DeleteFunc(d.leases(), func(l *Lease) bool { return l.consumer.waiting == 0 })
+	return slices.DeleteFunc(d.leases(), func(l *Lease) bool { return l.consumer.waiting == 0 && !l.consumer.firm })
 }
 
 func (d deviceRoom) coming(turn []*request) bool {

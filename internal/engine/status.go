@@ -1,9 +1,11 @@
 package engine
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/tierstore/tierstore/internal/backend"
+	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/stats"
 )
 
@@ -46,6 +48,7 @@ func (p *Placement) Status() backend.ModelStatus {
 	status := backend.ModelStatus{Name: p.name, Path: m.Path, Groups: make([]backend.GroupStatus, len(p.groups))}
 	e.mu.Lock()
 	status.Priority, status.Asleep = p.priority, p.policy != nil && p.policy.Asleep()
+	reserved := p.addHoldings(&status)
 	e.mu.Unlock()
 
 	where, holders := p.blockTiers(), p.holders()
@@ -53,12 +56,23 @@ func (p *Placement) Status() backend.ModelStatus {
 	for i, tier := range where {
 		total[tier] += m.Blocks[i].Extents.Bytes()
 	}
+	for tensor, tier := range reserved {
+		moved := min(m.Tensors[tensor].Bytes, total[stats.NVMe])
+		total[stats.NVMe] -= moved
+		total[tier] += moved
+	}
 	status.Bytes, status.VRAMBytes, status.RAMBytes = total.sum(), total[stats.VRAM], total[stats.RAM]
 	for i := range m.Groups {
 		g := &m.Groups[i]
 		var in tierBytes
-		for block, bytes := range m.Pieces(g) {
-			in[where[block]] += bytes
+		for j := range g.Items {
+			slowest, ok := reserved[g.Items[j].Tensor]
+			if !ok {
+				slowest = stats.NVMe
+			}
+			for block, bytes := range m.Pieces(&layout.Group{Expert: g.Expert, Items: g.Items[j : j+1], Blocks: g.Blocks}) {
+				in[min(where[block], slowest)] += bytes
+			}
 		}
 		status.Groups[i] = backend.GroupStatus{
 			Name: g.Name, Bytes: in.sum(), VRAMBytes: in[stats.VRAM], RAMBytes: in[stats.RAM],
@@ -67,6 +81,24 @@ func (p *Placement) Status() backend.ModelStatus {
 	}
 	e.inBatches(len(p.groups), func(i int) { status.Groups[i].Pinned = p.groups[i].pinned })
 	return status
+}
+
+// addHoldings lists the model's reservations, and returns where those that are awake have its tensors. It is called with Engine.mu held.
+func (p *Placement) addHoldings(status *backend.ModelStatus) (tensors map[int]stats.Tier) {
+	for _, r := range p.engine.reservations {
+		if r.owner != p || r.yields && !r.filled {
+			continue
+		}
+		holdings := r.tenant.Holdings()
+		if holdings.Status.Asleep = !r.filled; r.filled {
+			if tensors == nil {
+				tensors, status.Asleep = map[int]stats.Tier{}, false
+			}
+			maps.Copy(tensors, holdings.Tensors)
+		}
+		status.Holdings = append(status.Holdings, holdings.Status)
+	}
+	return tensors
 }
 
 // inBatches calls visit for 0 to n-1 with e.mu held.

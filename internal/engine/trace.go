@@ -18,6 +18,7 @@ func (e *Engine) Record(w io.Writer) (stop func() error, err error) {
 	case e.trace.w != nil:
 		return nil, fmt.Errorf("%w: the store is recording a trace already; stop that one first", errs.ErrBusy)
 	}
+	e.oustAll(nil) // a trace is of leases
 	writer := trace.NewWriter(w)
 	e.trace = recorder{w: writer, since: e.grants}
 	for _, p := range e.placements {

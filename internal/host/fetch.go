@@ -48,7 +48,7 @@ func (b *Block) Fetch(lane *pipeline.Lane, o Order) *Fetch {
 	if !o.Raw {
 		f.cargo = b.source.cargo()
 	}
-	if !h.caches || !f.throughRAM(o) {
+	if !h.caches || b.Len() == 0 || !f.throughRAM(o) {
 		f.Read = f.cargo.stored
 	}
 	if b.uploading, b.wantedSoon = f.ram != nil, false; b.uploading && f.reading == nil {
@@ -95,7 +95,7 @@ func (f *Fetch) throughRAM(o Order) bool {
 func (f *Fetch) Run(ctx context.Context, to pipeline.Destination) (*vram.Fence, error) {
 	if f.ram == nil {
 		dst, err := f.lane.Vacate(ctx, f.turn, to)
-		if err != nil {
+		if err != nil || f.cargo.Len() == 0 {
 			return nil, err
 		}
 		src, err := f.nearest(ctx)

@@ -47,11 +47,13 @@ type Host struct {
 	packing packing
 	work    sync.WaitGroup
 
-	mu      sync.Mutex // after any engine's
-	models  map[*catalog.Manifest]*model
-	entries map[catalog.Content]*entry
-	lastKey ramcache.Key
-	shares  shares
+	mu       sync.Mutex // after any engine's
+	models   map[*catalog.Manifest]*model
+	entries  map[catalog.Content]*entry
+	slots    map[pieceID]*slot
+	reserved reserved
+	lastKey  ramcache.Key
+	shares   shares
 }
 
 // Port is one device's way to the host.
@@ -74,7 +76,7 @@ func New(ctx context.Context, opts Options, devices ...Device) (_ *Host, err err
 	h := &Host{
 		opts: opts, ctx: ctx, budget: &first.Counters.RAM, caches: !first.Info().Integrated,
 		packing: packing{turn: make(chan struct{}, 1)},
-		models:  map[*catalog.Manifest]*model{}, entries: map[catalog.Content]*entry{},
+		models:  map[*catalog.Manifest]*model{}, entries: map[catalog.Content]*entry{}, slots: map[pieceID]*slot{},
 	}
 	if h.budget.SetBudget(opts.RAM); !first.Info().Host {
 		if h.ram, err = ramcache.New(opts.RAM, &pinner{devices: devices}, first.Counters); err != nil {
@@ -113,5 +115,11 @@ func (p *Port) Trim() {
 		p.host.ram.Trim()
 	}
 }
+
+// Warn logs a warning.
+func (p *Port) Warn(message string, args ...any) { p.host.opts.Logger.Warn(message, args...) }
+
+// Cache returns the cache folder.
+func (p *Port) Cache() *nvme.Cache { return p.host.opts.Cache }
 
 func (p *Port) lost() bool { return p.Alive().Err() != nil }

@@ -74,8 +74,8 @@ func (h *Host) find(manifest *catalog.Manifest) *model {
 func (h *Host) open(ctx context.Context, manifest *catalog.Manifest) *model {
 	m := &model{host: h, manifest: manifest, sources: make([]source, len(manifest.Blocks))}
 	m.ctx, m.cancel = context.WithCancelCause(h.ctx)
-	for i, content := range manifest.Contents() {
-		m.sources[i] = source{model: m, content: content, files: manifest.Reader(manifest.Blocks[i].Extents)}
+	for i, b := range manifest.Blocks {
+		m.sources[i] = source{model: m, content: manifest.Content(b.Extents), files: manifest.Reader(b.Extents)}
 	}
 	m.openPacks(ctx)
 	return m

@@ -45,7 +45,7 @@ func (h *Host) awaitDecoders(ctx context.Context) error {
 // openPacks finds what the cache folder has of the model.
 func (m *model) openPacks(ctx context.Context) {
 	h := m.host
-	if !h.opts.Pack {
+	if !h.opts.Pack || len(m.manifest.Opened) == 0 {
 		return
 	}
 	files := make([]pack.File, len(m.manifest.Opened))
@@ -73,4 +73,10 @@ func (t *Tenancy) Pack(ctx context.Context, progress func(bytes int64)) error {
 		return err
 	}
 	return nil // it has been logged, and each raw fetch is counted
+}
+
+// Packing reports whether the store packs, and whether all of the model is packed and can be decoded now.
+func (t *Tenancy) Packing() (on, complete bool) {
+	packs := t.model.packs
+	return packs != nil, packs != nil && packs.Complete() && t.port.MaxParcel() > 0
 }

@@ -33,18 +33,23 @@ func (p *Port) Claim(claims ramplan.Claims) {
 }
 
 // SetBudget changes the budget of a RAM tier, and returns when every engine has followed it.
-func (p *Port) SetBudget(budget int64) {
+func (p *Port) SetBudget(budget int64) (err error) {
 	h := p.host
 	p.Paused(func() {
-		h.ram.SetBudget(budget)
 		h.mu.Lock()
-		h.divide()
-		h.mu.Unlock()
+		if err = h.checkBudget(budget); err == nil {
+			h.budget.SetBudget(budget)
+			h.divide()
+		}
+		if h.mu.Unlock(); err != nil {
+			return
+		}
 		for _, each := range h.Ports {
 			each.follow()
 		}
-		h.ram.SetBudget(budget) // again, for what the new plans let go of
+		h.ram.SetBudget(budget) // which evicts what the new plans have let go of
 	})
+	return err
 }
 
 // divide brings the allowances, the ring and the cache up to date with the claims.
@@ -63,7 +68,7 @@ func (h *Host) divide() {
 	}
 	var own []int64
 	all.Kept, own = h.kept()
-	room := ramplan.PolicyBudget(h.Ports[0].Info(), 0, all.Budget).RAM
+	room := max(ramplan.PolicyBudget(h.Ports[0].Info(), 0, all.Budget).RAM-h.reserved.all, 0)
 	for i, p := range h.Ports {
 		others, among := all.Kept-own[i]+all.ReadAhead-p.claims.ReadAhead, contenders
 		if p.claims.Roomy {
@@ -71,7 +76,7 @@ func (h *Host) divide() {
 		}
 		p.allowance.Store(max(room-others, room/among))
 	}
-	if all != h.shares.claims {
+	if all.Kept += h.reserved.all; all != h.shares.claims {
 		h.shares.claims = all
 		h.shares.ring, h.shares.cache = all.Shares()
 		h.Ports[0].SetRing(h.shares.ring)
@@ -98,5 +103,5 @@ func (h *Host) kept() (all int64, own []int64) {
 
 // mayHold keeps references from filling the budget: staging would wait for them for ever.
 func (h *Host) mayHold(c cargo, staging int64) bool {
-	return h.shares.held+ramcache.Cost(c.room)+staging <= h.budget.Budget()
+	return h.shares.held+h.reserved.all+ramcache.Cost(c.room)+staging <= h.budget.Budget()
 }

@@ -59,8 +59,8 @@ type builder func(context.Context) (module, error)
 
 // handle keeps a module loaded until its release.
 type handle struct {
-	function uintptr
-	release  func() error // call it only when the kernel's launches have finished
+	module, function uintptr
+	release          func() error // call it only when the kernel's launches have finished
 }
 
 func newCache(d device, account *stats.KernelCache) *cache {
@@ -90,7 +90,7 @@ func (c *cache) get(ctx context.Context, key, name string, create builder) (hand
 	if hit {
 		c.account.Hits.Inc()
 	}
-	return handle{b.function, sync.OnceValue(func() error { return c.release(e) })}, nil
+	return handle{b.id, b.function, sync.OnceValue(func() error { return c.release(e) })}, nil
 }
 
 // join holds the entry of key, and starts a build unless it has one. A closed cache gives no entry.

@@ -127,17 +127,36 @@ func (l *Layout) placeDense(tensors []checkpoint.Tensor) (dense Extents) {
 }
 
 func (l *Layout) placeExpert(tensors []checkpoint.Tensor, g *Group) {
-	var extents Extents
-	for j := range g.Items {
-		if it := &g.Items[j]; it.Bytes() > 0 {
-			extents, it.Offset = extents.Append(tensors[it.Tensor].File, it.Region)
-		}
-	}
+	extents := g.Alone(tensors)
 	if len(extents) > 0 {
 		g.Blocks = []int{len(l.Blocks)}
 		l.Blocks = append(l.Blocks, Block{Size: extents.Len(), Expert: true, Extents: extents})
 	}
 }
+
+// Alone lays a group out by itself, filling in its items' Offsets.
+func (g *Group) Alone(tensors []checkpoint.Tensor) (extents Extents) {
+	for j := range g.Items {
+		if it := &g.Items[j]; it.Bytes() > 0 {
+			extents, it.Offset = extents.Append(tensors[it.Tensor].File, it.Region)
+		}
+	}
+	return extents
+}
+
+// Blank returns one dense group of so many bytes, which no file fills. Its blocks are of l's size, or larger if they would be many.
+func (l *Layout) Blank(name string, bytes int64) *Layout {
+	blank := &Layout{Groups: []Group{{Name: name}}, DenseSize: roundUp(max(bytes, 1), l.Granule), Granule: l.Granule}
+	blank.BlockSize = max(l.BlockSize, powerOfTwo(min(bytes/64, maxBlock)))
+	for at := int64(0); at < blank.DenseSize; at += blank.BlockSize {
+		blank.Groups[0].Blocks = append(blank.Groups[0].Blocks, len(blank.Blocks))
+		blank.Blocks = append(blank.Blocks, Block{Offset: at, Size: min(blank.BlockSize, blank.DenseSize-at)})
+	}
+	return blank
+}
+
+// powerOfTwo rounds down, to one at least.
+func powerOfTwo(n int64) int64 { return 1 << (bits.Len64(uint64(max(n, 1))) - 1) }
 
 // blockSize is a power of two, so that models of about one size share theirs.
 func blockSize(groups []Group, granule int64) int64 {
@@ -149,7 +168,7 @@ func blockSize(groups []Group, granule int64) int64 {
 		}
 	}
 	want := min(max(size.Typical(sizes)/blocksPerGroup, 2*total/maxBlocks, 1), maxBlock)
-	return max(1<<(bits.Len64(uint64(want))-1), granule)
+	return max(powerOfTwo(want), granule)
 }
 
 // Pieces yields the block and the size of each stretch of the group's items that lies in one block.

@@ -13,8 +13,10 @@ func cut(total, size int64) (pieces []pack.Parcel) {
 // cutReads divides a stretch of src into reads. Those of a packed image meet
 // where its checksums do: anywhere else, each takes three trips to the disk.
 func cutReads(src Source, from, to int64) (reads []pack.Parcel) {
-	packed, _ := src.(Packed)
-	image, _ := packed.Source.(*pack.Image)
+	if packed, ok := src.(Packed); ok {
+		src = packed.Source
+	}
+	image, _ := src.(*pack.Image)
 	for from < to {
 		end := min(from+maxRead, to)
 		if image != nil && end < to {

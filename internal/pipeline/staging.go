@@ -65,6 +65,15 @@ func (p *Pipeline) after(f *vram.Fence, do func()) {
 	})
 }
 
+// Upload queues a copy from a RAM entry.
+func (p *Pipeline) Upload(dst vram.Ptr, src []byte) (*vram.Fence, error) {
+	stream, err := p.staged.get(p)
+	if err != nil {
+		return nil, err
+	}
+	return stream.Upload(dst, src)
+}
+
 // Download queues a copy from the device into staging or a RAM entry.
 func (p *Pipeline) Download(dst []byte, src vram.Ptr) (*vram.Fence, error) {
 	stream, err := p.staged.get(p)

@@ -132,6 +132,9 @@ func (p *Pipeline) AwaitDecoder(ctx context.Context) error {
 	return nil
 }
 
+// Decoder returns the device's decoder, once AwaitDecoder has returned nil.
+func (p *Pipeline) Decoder() Decoder { return p.unpacker.decoder }
+
 // CannotUnpack reports whether packed sources have turned out not to be movable.
 func (p *Pipeline) CannotUnpack() bool {
 	select {
