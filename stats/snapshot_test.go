@@ -160,10 +160,10 @@ func TestResetAndSub(t *testing.T) {
 			Device: "sim", Elapsed: time.Second, NVMeHits: 1, NVMeBytes: 5, NVMeDirectBytes: 5, RAMStallTime: 7, StallsUnmeasured: 2,
 			VRAMBudget: 1006, VRAMUsed: 1004, VRAMPeak: 1004, VRAMLeased: 1003, VRAMPinned: 1002, VRAMReserved: 1001,
 			RAMBudget: 2006, RAMUsed: 2004, RAMPeak: 2004, RAMLeased: 2003, RAMPinned: 2002, RAMReserved: 2001,
-			Health: Degraded, HealthCause: "no context", KernelCacheEntries: 7, KernelCacheBytes: 3001,
+			Health: Degraded, HealthCause: "no context", KernelCacheEntries: 7, KernelCacheBytes: 3001, ScheduledBytes: 4001,
 		}
 		equal(t, "after Reset", c.Snapshot(), want)
-		equal(t, "after Sub", c.lifetime(c.askHealth()).Sub(before), want)
+		equal(t, "after Sub", c.lifetime(c.ask()).Sub(before), want)
 		equal(t, "subtracted backwards", Snapshot{}.Sub(before), Snapshot{})
 	})
 }

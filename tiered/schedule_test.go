@@ -145,7 +145,9 @@ func TestGraphsShareASchedule(t *testing.T) {
 			}
 			p.check()
 			wantError(t, p.Step(r.stream, 0), tiered.ErrArgument, "asleep")
-			r.pass() // leases take the memory meanwhile
+			for _, name := range p.Order() { // leases take the memory meanwhile
+				r.use(name)
+			}
 			noError(t, p.Wake(ctx))
 		}
 		if s := r.store.Stats(); s.GraphLaunches != 2*11 || s.SchedulePasses != 2*4 || s.GraphsOutOfTurn != 0 || s.GraphChunks == 0 {
@@ -217,6 +219,7 @@ func TestAScheduleThatYieldsMakesWay(t *testing.T) {
 			if s := p.store.Stats(); s.ScheduledBytes+s.RAMLeased != 0 {
 				t.Errorf("afterwards: %v", s)
 			}
+			p.store.ResetStats() // the peak was under the old budget
 		})
 	}
 }

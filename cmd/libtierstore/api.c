@@ -88,6 +88,13 @@ ENTRY(addresses, (tierstore_lease lease, uintptr_t *addresses, size_t capacity, 
 ENTRY(lease_info, (tierstore_lease lease, char **json), goLeaseInfo(lease, json))
 ENTRY(share, (tierstore_lease lease, uintptr_t stream, tierstore_lease *shared), goShare(lease, stream, shared))
 
+ENTRY(schedule_open, (tierstore_consumer consumer, tierstore_model model, const char *options, tierstore_wait *wait, tierstore_schedule *schedule),
+	goScheduleOpen(consumer, model, options, wait, schedule))
+ENTRY(schedule_info, (tierstore_schedule schedule, char **json), goScheduleInfo(schedule, json))
+ENTRY(step, (tierstore_schedule schedule, uintptr_t stream, int32_t step), goStep(schedule, stream, step))
+ENTRY(join, (tierstore_schedule schedule), goJoin(schedule))
+ENTRY(schedule_close, (tierstore_schedule schedule), goScheduleClose(schedule))
+
 ENTRY(publish, (tierstore_consumer consumer, const char *key, const_weight *weights, size_t count, tierstore_wait *wait, tierstore_model *model),
 	goPublish(consumer, key, weights, count, wait, model))
 ENTRY(find, (tierstore_store store, const char *key, const char *options, tierstore_wait *wait, tierstore_model *model),

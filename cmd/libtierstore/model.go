@@ -111,21 +111,42 @@ func goUnpin(h handle, groups *C.const_string, count C.size_t) C.tierstore_statu
 
 var lowerTiers = map[string]stats.Tier{"ram": stats.RAM, "nvme": stats.NVMe}
 
+// sleeper is a model, a schedule or an expert table.
+type sleeper interface {
+	resource
+	Sleep(context.Context, stats.Tier) error
+	Wake(context.Context) error
+}
+
+func withSleeper(h handle, body func(sleeper) error) C.tierstore_status {
+	return enter(func() error {
+		o, err := handles.get(h, "model")
+		if err != nil {
+			return err
+		}
+		s, ok := o.(sleeper)
+		if !ok {
+			return badArgument("handle %d is a %s, not a model", h, o.kind())
+		}
+		s.owner().dropped.retry()
+		return body(s)
+	})
+}
+
 //export goSleep
 func goSleep(h handle, tier *C.const_char, wait *C.tierstore_wait) C.tierstore_status {
-	return with(h, func(m *model) error {
+	return withSleeper(h, func(s sleeper) error {
 		to, ok := lowerTiers[C.GoString(tier)]
 		if !ok {
-			return badArgument(`a model sleeps in "ram" or "nvme", not in %q`, C.GoString(tier))
+			return badArgument(`a %s sleeps in "ram" or "nvme", not in %q`, s.kind(), C.GoString(tier))
 		}
-		m.store.dropped.retry()
-		return run(wait, func(ctx context.Context) error { return m.Sleep(ctx, to) })
+		return run(wait, func(ctx context.Context) error { return s.Sleep(ctx, to) })
 	})
 }
 
 //export goWake
 func goWake(h handle, wait *C.tierstore_wait) C.tierstore_status {
-	return with(h, func(m *model) error { return run(wait, m.Wake) })
+	return withSleeper(h, func(s sleeper) error { return run(wait, s.Wake) })
 }
 
 //export goPack

@@ -87,28 +87,34 @@ func (a *amount) UnmarshalJSON(data []byte) error {
 }
 
 type loadOptions struct {
-	Name     string   `json:"name"`
-	Priority int      `json:"priority"`
-	With     []string `json:"with"`
-	Alone    bool     `json:"alone"`
-	Groups   []struct {
-		Name   string `json:"name"`
-		Expert bool   `json:"expert"`
-		Parts  []struct {
-			Tensor string        `json:"tensor"`
-			Slice  *tiered.Slice `json:"slice"`
-		} `json:"parts"`
-	} `json:"groups"`
+	Name     string      `json:"name"`
+	Priority int         `json:"priority"`
+	With     []string    `json:"with"`
+	Alone    bool        `json:"alone"`
+	Groups   definitions `json:"groups"`
 }
 
 func (o *loadOptions) tiered() tiered.LoadOptions {
-	opts := tiered.LoadOptions{Name: o.Name, Priority: o.Priority, With: o.With, Alone: o.Alone}
-	for _, g := range o.Groups {
+	return tiered.LoadOptions{Name: o.Name, Priority: o.Priority, With: o.With, Alone: o.Alone, Groups: o.Groups.tiered()}
+}
+
+// definitions are a caller's own groups.
+type definitions []struct {
+	Name   string `json:"name"`
+	Expert bool   `json:"expert"`
+	Parts  []struct {
+		Tensor string        `json:"tensor"`
+		Slice  *tiered.Slice `json:"slice"`
+	} `json:"parts"`
+}
+
+func (d definitions) tiered() (groups []tiered.Group) {
+	for _, g := range d {
 		parts := make([]tiered.Part, len(g.Parts))
 		for i, p := range g.Parts {
 			parts[i] = tiered.Part(p)
 		}
-		opts.Groups = append(opts.Groups, tiered.Group{Name: g.Name, Parts: parts, Expert: g.Expert})
+		groups = append(groups, tiered.Group{Name: g.Name, Parts: parts, Expert: g.Expert})
 	}
-	return opts
+	return groups
 }

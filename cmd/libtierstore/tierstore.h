@@ -29,6 +29,7 @@ typedef tierstore_handle tierstore_store;    // budgets on one or more devices, 
 typedef tierstore_handle tierstore_model;    // a checkpoint in a store
 typedef tierstore_handle tierstore_consumer; // one caller's stream, and its order of access
 typedef tierstore_handle tierstore_lease;    // groups held in place for a consumer
+typedef tierstore_handle tierstore_schedule; // a fixed order of steps, which a CUDA graph can capture
 typedef tierstore_handle tierstore_draft;    // weights on their way to being published
 
 typedef enum {
@@ -106,7 +107,7 @@ tierstore_status tierstore_budget(tierstore_store store, tierstore_wait *wait, i
 // Options: "vram", "ram".
 tierstore_status tierstore_set_budget(tierstore_store store, const char *options, tierstore_wait *wait);
 
-// Ends a store, model, consumer, lease or draft, as its own function would. What
+// Ends a store, model, consumer, lease, schedule or draft, as its own function would. What
 // leases or a graph capture keep from being freed now is freed later. It suits
 // destructors, which cannot try again.
 tierstore_status tierstore_drop(tierstore_handle handle);
@@ -127,7 +128,7 @@ tierstore_status tierstore_model_info(tierstore_model model, char **json);
 // Keeps groups in the top tier, or with none named the whole model.
 tierstore_status tierstore_pin(tierstore_model model, const char *const *groups, size_t count, tierstore_wait *wait);
 tierstore_status tierstore_unpin(tierstore_model model, const char *const *groups, size_t count);
-// Moves the model down to the tier "ram" or "nvme".
+// Moves the model down to the tier "ram" or "nvme". These two also take a schedule, whose graphs replay again after the wake.
 tierstore_status tierstore_sleep(tierstore_model model, const char *tier, tierstore_wait *wait);
 tierstore_status tierstore_wake(tierstore_model model, tierstore_wait *wait);
 // Packs now what a store with the option "pack" would pack in the background.
@@ -192,6 +193,24 @@ tierstore_status tierstore_lease_info(tierstore_lease lease, char **json);
 // Gives a second handle to the lease, valid for work on another stream, or the
 // same. The memory is held until each handle has been released.
 tierstore_status tierstore_share(tierstore_lease lease, uintptr_t stream, tierstore_lease *shared);
+
+// ---- Schedules
+
+// Decides what stays in VRAM and what streams from pinned RAM, and reads it all. Options: "order", "groups", "resident",
+// "sparse", "vram", "yield". It holds its memory as a lease does, until it sleeps or is closed. A connected store has none.
+tierstore_status tierstore_schedule_open(tierstore_consumer consumer, tierstore_model model, const char *options,
+	tierstore_wait *wait, tierstore_schedule *schedule);
+// {"order": [group], "tensors": [{"name", "group", "dtype", "shape", "bytes", "address"}], "status"}.
+// An address never changes, but is valid only in its group's turn, unless that is resident.
+tierstore_status tierstore_schedule_info(tierstore_schedule schedule, char **json);
+// Begins a step's turn, for the work that is queued on the stream until the next step. It does not wait,
+// and can be captured. Steps come in order, but step 0 is always in turn.
+tierstore_status tierstore_step(tierstore_schedule schedule, uintptr_t stream, int32_t step);
+// Has the stream of the latest step wait for the schedule's copies. Call it after
+// a pass, and before a capture ends or begins or the stream changes.
+tierstore_status tierstore_join(tierstore_schedule schedule);
+// Waits for all work on the device. No graph of the schedule may be replayed afterwards.
+tierstore_status tierstore_schedule_close(tierstore_schedule schedule);
 
 // ---- Publishing
 

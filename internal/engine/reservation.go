@@ -29,6 +29,8 @@ type Reservation struct {
 	tenant   Tenant
 	yields   bool
 	closing  sync.Mutex
+	wanted   context.Context // ends when it is ousted
+	unwant   context.CancelCauseFunc
 
 	// Guarded by Engine.mu.
 	lease  *Lease
@@ -134,6 +136,7 @@ func (p *Placement) Reserve(ctx context.Context, kind string, bytes int64, yield
 		return nil, err
 	}
 	r := &Reservation{owner: p, arena: placed.(*Placement), tenant: tenant, yields: yields}
+	r.wanted, r.unwant = context.WithCancelCause(context.Background())
 	r.consumer = e.enlist(&Consumer{name: "until it sleeps or is closed", firm: !yields})
 	if yields {
 		r.consumer.name = "in a pass"
@@ -144,6 +147,11 @@ func (p *Placement) Reserve(ctx context.Context, kind string, bytes int64, yield
 	r.arena.declare(p.priority)
 	e.reservations = append(e.reservations, r)
 	return r, nil
+}
+
+// Filling returns a context that also ends if the reservation has to make way, since the tenant may be waiting for what it was to give up.
+func (r *Reservation) Filling(ctx context.Context) (context.Context, func()) {
+	return await.EndingWith(ctx, r.wanted)
 }
 
 // Base returns the first address.

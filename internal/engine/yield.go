@@ -2,7 +2,10 @@ package engine
 
 import (
 	"errors"
+	"fmt"
 	"slices"
+
+	"github.com/tierstore/tierstore/internal/errs"
 )
 
 // oustAll ends the reservations that yield: at once, or when their passes have. It is called with e.mu held, as is oust.
@@ -14,7 +17,10 @@ func (e *Engine) oustAll(but *Reservation) {
 	}
 }
 
+var errMadeWay = fmt.Errorf("%w: others need the memory", errs.ErrBusy)
+
 func (r *Reservation) oust() {
+	r.unwant(errMadeWay)
 	if r.ousted = true; r.lease == nil && r.arena.policy != nil {
 		r.arena.policy.Sleep()
 		r.dismiss()

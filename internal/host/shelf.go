@@ -2,6 +2,7 @@ package host
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -170,7 +171,9 @@ func (h *Host) obtain(ctx context.Context, slot *slot, p *Piece) (*ramcache.Entr
 		}
 		// The plans have made way, but copies in flight may still hold the room.
 		room, err := h.ram.Scratch(ctx, p.Len())
-		if err != nil {
+		if err != nil && ctx.Err() == nil {
+			return nil, fmt.Errorf("%w: the RAM budget has shrunk meanwhile: %w", errs.ErrBusy, err)
+		} else if err != nil {
 			return nil, err
 		}
 		room.Release()
@@ -230,6 +233,9 @@ func (s *Shelf) Park(ctx context.Context, pieces []*Piece) error {
 			if ram != nil {
 				ram.Keep()
 				ram.Release()
+			}
+			if errors.Is(err, errs.ErrBusy) { // it stays on disk
+				return nil
 			}
 			return err
 		})

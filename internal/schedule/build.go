@@ -52,6 +52,8 @@ func (s *Schedule) build(ctx context.Context) error {
 		return err
 	}
 
+	ctx, stop := s.reservation.Filling(ctx)
+	defer stop()
 	var memory map[*Group][]byte
 	filling, ctx := errgroup.WithContext(ctx)
 	filling.Go(func() error { return s.fillTop(ctx) })

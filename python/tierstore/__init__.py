@@ -26,15 +26,18 @@ from ._errors import (
     TooLargeError,
     UnsupportedError,
 )
+from ._holding import Address
 from ._info import Group, GroupInfo, Info, Part, TensorInfo, inspect
 from ._lease import Lease, Selection, Tensor
 from ._model import Model
+from ._schedule import Schedule
 from ._store import Store, connect
 
 __version__ = "0.1.0"
 
 # The names that need PyTorch are left out, so that a star import works without it.
 __all__ = [
+    "Address",
     "ArgumentError",
     "BusyError",
     "CacheError",
@@ -57,6 +60,7 @@ __all__ = [
     "NotFoundError",
     "OriginError",
     "Part",
+    "Schedule",
     "Selection",
     "Store",
     "Tensor",

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -139,6 +139,12 @@ def _terminable(text: bytes) -> bytes:
 
 def encode_names(names: Sequence[str]) -> tuple[ctypes.Array[ctypes.c_char_p], int]:
     return (ctypes.c_char_p * len(names))(*map(encode, names)), len(names)
+
+
+def listed(option: str, names: Iterable[str]) -> list[str]:
+    if isinstance(names, str):
+        raise ArgumentError(f"{option} must be a sequence of names, such as [{names!r}]")
+    return list(names)
 
 
 def encode_json(value: object) -> bytes:

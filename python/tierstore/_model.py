@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from ._abi import Target, library
-from ._calls import Handle, Path, call, check, encode, encode_names, encode_path, integer, query
+from ._calls import Handle, Path, call, check, encode, encode_json, encode_names, encode_path, integer, listed, query
 from ._errors import ArgumentError, ClosedError
-from ._info import Part, bounds, parse_info
+from ._info import Group, Part, bounds, define, parse_info
 from ._lease import Lease, Selection
+from ._schedule import Schedule
 
 if TYPE_CHECKING:
     import torch
@@ -54,6 +55,34 @@ class Model:
         """Fill contiguous tensors with the parts' bytes, uncast, and keep nothing. One call for many is fastest."""
         targets = list(targets)  # keeps the tensors alive
         call(library().tierstore_copy, *self._copy_arguments(targets, stream))
+
+    def schedule(
+        self,
+        order: Iterable[str] = (),
+        *,
+        groups: Iterable[Group] = (),
+        resident: Iterable[str] = (),
+        sparse: Iterable[str] = (),
+        vram: int | str | None = None,
+        yields: bool = False,
+    ) -> Schedule:
+        """Decide what stays in VRAM and what streams from pinned RAM, and return once all of it has been read.
+
+        The default order is the one that this thread has been seen to repeat, and else the dense groups' own. `groups`
+        replace the model's. `resident` groups stay raw in VRAM, and `sparse` ones may be read in RAM. `vram` is the
+        most that it may take. One that `yields` closes itself as soon as anything else needs room, and cannot be captured.
+        """
+        options = {
+            "order": listed("order", order),
+            "groups": [define(group, lambda: self.info) for group in groups],
+            "resident": listed("resident", resident),
+            "sparse": listed("sparse", sparse),
+            "vram": vram,
+            "yield": bool(yields),
+        }
+        handle, consumer = Handle(), self.store._consumer(self.store._stream(None))
+        call(library().tierstore_schedule_open, consumer, self._handle, encode_json(options), out=handle)
+        return Schedule(self.store, self, handle)
 
     def pin(self, *groups: str) -> None:
         """Load the groups, or with none named the whole model, and keep them in the top tier."""
