@@ -74,3 +74,27 @@ func TestAClientAtItsQuotaHoldsUpNoOther(t *testing.T) {
 	noError(t, full.Release())
 	noError(t, <-waited)
 }
+
+func TestAClientTakesOnlyItsOwnPinsWithIt(t *testing.T) {
+	server, first := withQuota(t)
+	second, ctx := server.client(first.fixture), t.Context()
+	noError(t, first.model.Pin(ctx, layer(0), layer(1), layer(2)))
+	noError(t, errors.Join(server.model.Pin(ctx, layer(0)), second.model.Pin(ctx, layer(1))))
+	if got := server.store.Status().Clients[1].HeldBytes; got != unit {
+		t.Errorf("the second client is charged %d bytes for its pin", got)
+	}
+	for i, leaving := range []*rig{first, second} {
+		noError(t, leaving.store.Close())
+		if got, want := server.store.Stats().VRAMPinned, int64(2-i)*unit; got != want {
+			t.Errorf("when %d have left, %d bytes are pinned, and not %d", i+1, got, want)
+		}
+	}
+}
+
+func TestUnpinEndsEverybodysPin(t *testing.T) {
+	server, client := withQuota(t)
+	noError(t, errors.Join(client.model.Pin(t.Context(), layer(0)), server.model.Pin(t.Context(), layer(0)), server.model.Unpin()))
+	if s := server.store.Status(); s.Stats.VRAMPinned != 0 || s.Clients[0].HeldBytes != 0 {
+		t.Errorf("%d bytes are pinned, and the client has %+v", s.Stats.VRAMPinned, s.Clients[0])
+	}
+}

@@ -55,7 +55,7 @@ func (a *Account) Close() {
 	if a.quota != nil {
 		a.quota.limit = 0 // so that no pin under way outlasts this
 		for _, p := range e.placements {
-			p.unpin(slices.DeleteFunc(p.manifest.All(), func(g int) bool { return p.groups[g].pinnedBy != a.quota }))
+			p.withdrawPins(a.quota, p.manifest.All())
 		}
 	}
 	e.serve()

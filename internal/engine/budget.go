@@ -167,7 +167,7 @@ func (e *Engine) fileClaims() {
 	}
 }
 
-// followHost is how the host reaches an engine, with no lock held.
+// followHost is how the host reaches an engine. The host's lock is not held.
 func (e *Engine) followHost() {
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/tierstore/tierstore/internal/trace"
 )
@@ -18,7 +19,7 @@ func (p *Placement) pin(ctx context.Context, q *quota, groups []int) (undo func(
 	var added []int
 	err = p.whileLoaded(ctx, q, p.orAll(groups), func(l *Lease) error {
 		for g := range l.each {
-			if !g.pinned {
+			if !slices.Contains(g.pinners, q) {
 				added = append(added, g.index)
 				e.pinGroup(g, q)
 			}
@@ -29,7 +30,7 @@ func (p *Placement) pin(ctx context.Context, q *quota, groups []int) (undo func(
 		}
 		if err != nil {
 			for _, g := range added {
-				e.unpinGroup(&p.groups[g])
+				e.withdrawPin(&p.groups[g], q)
 			}
 			return err
 		}
@@ -39,7 +40,7 @@ func (p *Placement) pin(ctx context.Context, q *quota, groups []int) (undo func(
 	return func() {
 		e.mu.Lock()
 		defer e.mu.Unlock()
-		p.unpin(added)
+		p.withdrawPins(q, added)
 		e.serve()
 	}, err
 }
@@ -52,15 +53,26 @@ func (p *Placement) Unpin(groups []int) error {
 	if err := p.usable(); err != nil {
 		return err
 	}
-	p.unpin(groups)
+	for _, g := range groups {
+		p.engine.unpinGroup(&p.groups[g])
+	}
+	p.traceUnpin(groups)
 	p.engine.serve()
 	return nil
 }
 
-func (p *Placement) unpin(groups []int) {
+// withdrawPins ends one payer's pins. A group that another has pinned too stays pinned.
+func (p *Placement) withdrawPins(payer *quota, groups []int) {
+	var freed []int
 	for _, g := range groups {
-		p.engine.unpinGroup(&p.groups[g])
+		if p.engine.withdrawPin(&p.groups[g], payer) {
+			freed = append(freed, g)
+		}
 	}
+	p.traceUnpin(freed)
+}
+
+func (p *Placement) traceUnpin(groups []int) {
 	if len(groups) > 0 && p.inUse() {
 		p.engine.trace.note(func(w *trace.Writer) { w.Unpin(p.name, p.manifest.Names(groups)) })
 	}
@@ -91,9 +103,14 @@ func (p *Placement) whileLoaded(ctx context.Context, q *quota, groups []int, do 
 	return err
 }
 
+func (g *group) pinned() bool { return len(g.pinners) > 0 }
+
 func (e *Engine) pinGroup(g *group, payer *quota) {
-	if g.pinned, g.pinnedBy = true, payer; payer != nil {
+	if payer != nil {
 		payer.add(g, holds{pins: 1})
+	}
+	if g.pinners = append(g.pinners, payer); len(g.pinners) > 1 {
+		return
 	}
 	e.pinChanges++
 	for _, b := range g.blocks {
@@ -105,14 +122,25 @@ func (e *Engine) pinGroup(g *group, payer *quota) {
 	}
 }
 
+// unpinGroup ends everybody's pin.
 func (e *Engine) unpinGroup(g *group) {
-	if !g.pinned {
-		return
+	for g.pinned() {
+		e.withdrawPin(g, g.pinners[0])
 	}
-	if g.pinnedBy != nil {
-		g.pinnedBy.add(g, holds{pins: -1})
+}
+
+// withdrawPin ends the payer's pin, if it has one, and reports whether that was the group's last.
+func (e *Engine) withdrawPin(g *group, payer *quota) bool {
+	i := slices.Index(g.pinners, payer)
+	if i < 0 {
+		return false
 	}
-	g.pinned, g.pinnedBy = false, nil
+	if payer != nil {
+		payer.add(g, holds{pins: -1})
+	}
+	if g.pinners = slices.Delete(g.pinners, i, i+1); g.pinned() {
+		return false
+	}
 	e.pinChanges++
 	for _, b := range g.blocks {
 		if b.pins--; b.pins == 0 {
@@ -121,4 +149,5 @@ func (e *Engine) unpinGroup(g *group) {
 			e.top.Pinned.Add(-b.policy.Bytes())
 		}
 	}
+	return true
 }

@@ -50,10 +50,9 @@ type group struct {
 	policy    *prefetch.Group
 
 	// Guarded by Engine.mu.
-	pinned     bool
-	pinnedBy   *quota // if that pays for it
-	prefetched bool   // fetched ahead, and not acquired since
-	fetchedIn  uint64 // the grant that last fetched it on demand
+	pinners    []*quota // each pays for the pin; nil stands for all who have no quota
+	prefetched bool     // fetched ahead, and not acquired since
+	fetchedIn  uint64   // the grant that last fetched it on demand
 }
 
 // Place implements [backend.Backend].

@@ -93,7 +93,7 @@ func (p *Placement) Room(limit int64, yields bool) (room int64, tooLarge func(wh
 	}
 	taken := e.footprint(e.firmLeases()...)
 	if yields {
-		if e.trace.w != nil || slices.ContainsFunc(p.groups, func(g group) bool { return g.pinned }) {
+		if e.trace.w != nil || slices.ContainsFunc(p.groups, func(g group) bool { return g.pinned() }) {
 			return 0, nil, fmt.Errorf("%w: a schedule that yields is not made while a trace is recorded or the model has pins", errs.ErrBusy)
 		}
 		var staying []*vram.Block

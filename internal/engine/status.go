@@ -79,7 +79,7 @@ func (p *Placement) Status() backend.ModelStatus {
 			Tier: max(in.slowest(), e.topTier), Expert: g.Expert, Holders: holders[i],
 		}
 	}
-	e.inBatches(len(p.groups), func(i int) { status.Groups[i].Pinned = p.groups[i].pinned })
+	e.inBatches(len(p.groups), func(i int) { status.Groups[i].Pinned = p.groups[i].pinned() })
 	return status
 }
 

@@ -55,7 +55,7 @@ func (r *recorder) loaded(p *Placement) {
 	var pinned []string
 	for i := range p.groups {
 		g := &p.manifest.Groups[i]
-		if r.w.Group(p.name, g.Name, g.Bytes(), g.Expert); p.groups[i].pinned {
+		if r.w.Group(p.name, g.Name, g.Bytes(), g.Expert); p.groups[i].pinned() {
 			pinned = append(pinned, g.Name)
 		}
 	}
