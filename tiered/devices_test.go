@@ -245,3 +245,34 @@ func TestAClientGetsTheDeviceThatItAsksFor(t *testing.T) {
 		})
 	}
 }
+
+func TestALostDeviceFailsOnlyItsOwnClients(t *testing.T) {
+	var broken atomic.Bool
+	doomed := newSim(t, vram.SimOptions{Name: "sim:0", Fault: func(string) error {
+		if broken.Load() {
+			return vram.ErrLost
+		}
+		return nil
+	}})
+	ctx, f := t.Context(), evenLayers(t, 8, 4*unit)
+	opts := tiered.Options{VRAM: 16 * unit, RAM: ampleRAM, Socket: shortSocket(t)}
+	server := newFleet(t, f, opts, doomed, newSim(t, vram.SimOptions{Name: "sim:1"}))
+	join := func(device string) *rig {
+		store, err := tiered.ConnectTo(ctx, opts.Socket, device)
+		noError(t, err)
+		t.Cleanup(func() { noError(t, store.Close()) })
+		m, err := store.Load(ctx, f.path)
+		noError(t, err)
+		return (&rig{fixture: f, t: t, dev: store.Device(), store: store, model: m}).another()
+	}
+	ill, well := join("sim:0"), join("sim:1")
+	passAll(t, 2, ill, well)
+	broken.Store(true)
+	_, cause := server.Health()
+	wantError(t, cause, tiered.ErrDeviceLost)
+
+	wantError(t, ill.try(ctx, layer(0)), tiered.ErrDeviceLost, "sim:0")
+	_, err := tiered.ConnectTo(ctx, opts.Socket, "sim:0")
+	wantError(t, err, tiered.ErrDeviceLost, "sim:0")
+	passAll(t, 2, well, join("sim:1"))
+}

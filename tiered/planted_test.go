@@ -27,8 +27,8 @@ func TestPlantedFaults(t *testing.T) {
 		"a staging chunk is reused while it is copied": {
 			"../internal/pipeline/staging.go", "p.after(c.busyUntil,", "p.after(nil,", "wrong bytes|illegal address",
 		},
-		"blocks share their keys in RAM": {
-			"../internal/host/model.go", "h.lastKey++", "h.lastKey = (h.lastKey + 1) % 8", "wrong bytes|out of range",
+		"blocks of one size share their entry in RAM": {
+			"../internal/host/model.go", "content: manifest.Content(b.Extents)", "content: catalog.Content{byte(b.Extents.Bytes()), byte(b.Extents.Bytes() >> 8), byte(b.Extents.Bytes() >> 16)}", "wrong bytes",
 		},
 		"a schedule reuses a slot early": {
 			"../prefetch/schedule_lay.go", "r.done = i + 1", "r.done = i", "wrong bytes",
