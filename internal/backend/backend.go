@@ -1,7 +1,8 @@
 // Package backend is the seam between a store's front, which names and checks, and whatever
 // decides where weights live on one device: an engine in this process, or a server through its client.
 //
-// Groups are indices into a model's manifest. Every method is called with no lock held.
+// Groups are indices into a model's manifest. Start, Retire and Err may be called under
+// the roster's lock, and Retire also under those of the devices before it.
 package backend
 
 import (

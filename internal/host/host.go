@@ -2,7 +2,7 @@
 // from files, staging, and packing. A block that several want is read once and held once.
 //
 // An engine reaches it through a [Port]. Its calls that take no context only decide,
-// and may be made under the engine's lock. The host calls an engine with no lock held.
+// and may be made under the engine's lock. The host never calls an engine under its own.
 package host
 
 import (
