@@ -90,7 +90,7 @@ func (e *Engine) surelyFits(l *Lease) bool {
 // grantAtOnce grants the lease if that passes nobody.
 func (e *Engine) grantAtOnce(l *Lease) bool {
 	q := l.consumer.quota
-	if !e.line.empty() || q != nil && !(q.line.empty() && q.fits(l)) || !e.grant(l) {
+	if !e.line.empty() || q != nil && (!q.line.empty() || !q.fits(l)) || !e.grant(l) {
 		return false
 	}
 	q.charge(l, 1)

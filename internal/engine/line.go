@@ -13,22 +13,22 @@ type line[R any] struct {
 	waiters []*waiter[R] // oldest first
 }
 
-// room is what a line waits for.
+// room is what a line waits for. Its methods are exported, or linters would miss their use through a generic interface.
 type room[R any] interface {
-	// never returns an error if no release could help r.
-	never(r R) error
-	// holds reports whether r's consumer holds leases.
-	holds(r R) bool
-	// aside reports whether r may wait for long, and should keep nobody waiting behind it.
-	aside(r R) bool
-	// grant gives r room, or changes nothing. As a last resort it may be less choosy.
-	grant(r R, lastResort bool) bool
-	// coming reports whether room may yet come for one of the requests, with no waiter's help.
-	coming(turn []R) bool
-	// busy returns the error that ends r's wait to break a deadlock.
-	busy(r R) error
-	// left says that r waits no more.
-	left(r R)
+	// Never returns an error if no release could help r.
+	Never(r R) error
+	// Holds reports whether r's consumer holds leases.
+	Holds(r R) bool
+	// Aside reports whether r may wait for long, and should keep nobody waiting behind it.
+	Aside(r R) bool
+	// Grant gives r room, or changes nothing. As a last resort it may be less choosy.
+	Grant(r R, lastResort bool) bool
+	// Coming reports whether room may yet come for one of the requests, with no waiter's help.
+	Coming(turn []R) bool
+	// Busy returns the error that ends r's wait to break a deadlock.
+	Busy(r R) error
+	// Left says that r waits no more.
+	Left(r R)
 }
 
 type waiter[R any] struct {
@@ -47,7 +47,7 @@ func (l *line[R]) join(r R) *waiter[R] {
 
 func (l *line[R]) dismiss(w *waiter[R], err error) {
 	l.waiters = slices.DeleteFunc(l.waiters, func(other *waiter[R]) bool { return other == w })
-	l.room.left(w.request)
+	l.room.Left(w.request)
 	w.outcome <- err
 }
 
@@ -63,7 +63,7 @@ func (l *line[R]) serve() bool {
 
 func (l *line[R]) refuseOne() bool {
 	for _, w := range l.waiters {
-		if err := l.room.never(w.request); err != nil {
+		if err := l.room.Never(w.request); err != nil {
 			l.dismiss(w, err)
 			return true
 		}
@@ -73,12 +73,12 @@ func (l *line[R]) refuseOne() bool {
 
 // turn returns the waiters whose turn it is.
 func (l *line[R]) turn() []*waiter[R] {
-	active := slices.DeleteFunc(slices.Clone(l.waiters), func(w *waiter[R]) bool { return l.room.aside(w.request) })
+	active := slices.DeleteFunc(slices.Clone(l.waiters), func(w *waiter[R]) bool { return l.room.Aside(w.request) })
 	if len(active) == 0 {
 		return l.waiters[:1]
 	}
 	if active[0].overtaken < maxOvertaken {
-		holders := slices.DeleteFunc(slices.Clone(active), func(w *waiter[R]) bool { return !l.room.holds(w.request) })
+		holders := slices.DeleteFunc(slices.Clone(active), func(w *waiter[R]) bool { return !l.room.Holds(w.request) })
 		if len(holders) > 0 {
 			return holders
 		}
@@ -88,7 +88,7 @@ func (l *line[R]) turn() []*waiter[R] {
 
 func (l *line[R]) grantOne(lastResort bool) bool {
 	for _, w := range l.turn() {
-		if l.room.grant(w.request, lastResort) {
+		if l.room.Grant(w.request, lastResort) {
 			for _, older := range l.waiters[:slices.Index(l.waiters, w)] {
 				older.overtaken++
 			}
@@ -105,7 +105,7 @@ func (l *line[R]) breakDeadlock() bool {
 	for _, w := range l.turn() {
 		turn = append(turn, w.request)
 	}
-	if l.room.coming(turn) {
+	if l.room.Coming(turn) {
 		return false
 	}
 	if l.grantOne(true) {
@@ -113,10 +113,10 @@ func (l *line[R]) breakDeadlock() bool {
 	}
 	victim := l.waiters[0]
 	for _, w := range l.waiters {
-		if l.room.holds(w.request) {
+		if l.room.Holds(w.request) {
 			victim = w
 		}
 	}
-	l.dismiss(victim, l.room.busy(victim.request))
+	l.dismiss(victim, l.room.Busy(victim.request))
 	return true
 }

@@ -21,14 +21,14 @@ type pantry struct {
 
 var errNever, errDeadlock = errors.New("never"), errors.New("deadlock")
 
-func (p *pantry) never(a ask) error {
+func (p *pantry) Never(a ask) error {
 	if a.size > p.capacity {
 		return errNever
 	}
 	return nil
 }
 
-func (p *pantry) grant(a ask, _ bool) bool {
+func (p *pantry) Grant(a ask, _ bool) bool {
 	fits := a.size <= p.free
 	if fits {
 		p.free, p.served = p.free-a.size, append(p.served, a.name)
@@ -36,11 +36,11 @@ func (p *pantry) grant(a ask, _ bool) bool {
 	return fits
 }
 
-func (*pantry) holds(a ask) bool    { return a.holder }
-func (*pantry) aside(a ask) bool    { return a.aside }
-func (p *pantry) coming([]ask) bool { return p.moving }
-func (*pantry) busy(ask) error      { return errDeadlock }
-func (*pantry) left(ask)            {}
+func (*pantry) Holds(a ask) bool    { return a.holder }
+func (*pantry) Aside(a ask) bool    { return a.aside }
+func (p *pantry) Coming([]ask) bool { return p.moving }
+func (*pantry) Busy(ask) error      { return errDeadlock }
+func (*pantry) Left(ask)            {}
 
 func TestWhoIsServed(t *testing.T) {
 	for name, c := range map[string]struct {

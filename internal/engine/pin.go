@@ -26,7 +26,7 @@ func (p *Placement) pin(ctx context.Context, q *quota, groups []int) (undo func(
 		}
 		err := e.tooLargeError(l) // the budget may have shrunk while they loaded
 		if err == nil && q != nil {
-			err = q.never(l)
+			err = q.Never(l)
 		}
 		if err != nil {
 			for _, g := range added {

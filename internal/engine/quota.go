@@ -93,7 +93,7 @@ func (q *quota) besidePins(l *Lease) int64 {
 	return q.pinned() + q.beyond(l, func(h holds) bool { return h.pins > 0 })
 }
 
-func (q *quota) never(l *Lease) error {
+func (q *quota) Never(l *Lease) error {
 	if err := l.consumer.usable(l.placement); err != nil {
 		return err
 	}
@@ -110,11 +110,11 @@ func (q *quota) never(l *Lease) error {
 		l, size.Format(q.limit), size.FormatUp(needed), needed, remedy)}
 }
 
-func (*quota) holds(l *Lease) bool { return len(l.consumer.leases) > 0 }
-func (*quota) aside(*Lease) bool   { return false }
-func (q *quota) left(l *Lease)     { count(q.waiting, l.consumer, -1) }
+func (*quota) Holds(l *Lease) bool { return len(l.consumer.leases) > 0 }
+func (*quota) Aside(*Lease) bool   { return false }
+func (q *quota) Left(l *Lease)     { count(q.waiting, l.consumer, -1) }
 
-func (q *quota) grant(l *Lease, _ bool) bool {
+func (q *quota) Grant(l *Lease, _ bool) bool {
 	fits := q.fits(l)
 	if fits {
 		q.charge(l, 1)
@@ -122,17 +122,17 @@ func (q *quota) grant(l *Lease, _ bool) bool {
 	return fits
 }
 
-// coming takes a consumer that waits for the device as stuck too, since it may wait for the leases of one in this line.
-func (q *quota) coming([]*Lease) bool {
+// Coming takes a consumer that waits for the device as stuck too, since it may wait for the leases of one in this line.
+func (q *quota) Coming([]*Lease) bool {
 	for c := range q.charged {
 		if c.waiting == 0 && q.waiting[c] == 0 {
 			return true
 		}
 	}
-	return !slices.ContainsFunc(q.line.waiters, func(w *waiter[*Lease]) bool { return q.holds(w.request) })
+	return !slices.ContainsFunc(q.line.waiters, func(w *waiter[*Lease]) bool { return q.Holds(w.request) })
 }
 
-func (q *quota) busy(l *Lease) error {
+func (q *quota) Busy(l *Lease) error {
 	own := q.engine.describe(func(other *Lease) bool { return other.consumer.quota == q })
 	return fmt.Errorf("%w: %s does not fit this client's quota of %s beside %s; release a lease and try again, or raise the server's --client-vram",
 		errs.ErrBusy, l, size.Format(q.limit), errs.Summarize(own))

@@ -93,7 +93,7 @@ func (e *Engine) serve() {
 // deviceRoom is the top tier, as a line sees it.
 type deviceRoom struct{ *Engine }
 
-func (d deviceRoom) never(r *request) error {
+func (d deviceRoom) Never(r *request) error {
 	err := r.consumer.usable(r.placement)
 	if now := (space{d.room(), d.pinChanges}); err == nil && r.fitted != now {
 		r.fitted, err = now, cmp.Or(d.tooLargeError(r.Lease), d.reservedError(r.Lease))
@@ -126,11 +126,11 @@ func (e *Engine) tooLarge(what string, budget, needed int64) error {
 	return errs.TooLarge(what, strings.ToUpper(e.topTier.String()), budget, needed, remedy)
 }
 
-func (deviceRoom) holds(r *request) bool { return len(r.consumer.leases) > 0 }
-func (deviceRoom) left(r *request)       { r.consumer.waiting-- }
+func (deviceRoom) Holds(r *request) bool { return len(r.consumer.leases) > 0 }
+func (deviceRoom) Left(r *request)       { r.consumer.waiting-- }
 
-// aside reports whether r needs room that other processes have sat on all the while, as they may have hung.
-func (d deviceRoom) aside(r *request) bool {
+// Aside reports whether r needs room that other processes have sat on all the while, as they may have hung.
+func (d deviceRoom) Aside(r *request) bool {
 	if !r.overdue {
 		return false
 	}
@@ -140,11 +140,11 @@ func (d deviceRoom) aside(r *request) bool {
 	return d.footprint(append(stale, r.Lease)...) > d.room()
 }
 
-// grant packs experts as a last resort: they may have been spread over more slabs than they need.
-func (d deviceRoom) grant(r *request, lastResort bool) bool {
+// Grant packs experts as a last resort: they may have been spread over more slabs than they need.
+func (d deviceRoom) Grant(r *request, lastResort bool) bool {
 	r.consumer.compact = lastResort
 	defer func() { r.consumer.compact = false }()
-	return d.Engine.grant(r.Lease)
+	return d.grant(r.Lease)
 }
 
 // stuck returns the leases of the consumers that wait, and the firm reservations.
@@ -152,7 +152,7 @@ func (d deviceRoom) stuck() []*Lease {
 	return slices.DeleteFunc(d.leases(), func(l *Lease) bool { return l.consumer.waiting == 0 && !l.consumer.firm })
 }
 
-func (d deviceRoom) coming(turn []*request) bool {
+func (d deviceRoom) Coming(turn []*request) bool {
 	stuck := d.stuck()
 	moving := len(d.loads) > 0 || len(stuck) < len(d.leases())
 	return moving && slices.ContainsFunc(turn, func(r *request) bool {
@@ -160,7 +160,7 @@ func (d deviceRoom) coming(turn []*request) bool {
 	})
 }
 
-func (d deviceRoom) busy(r *request) error {
+func (d deviceRoom) Busy(r *request) error {
 	holders := "pins"
 	if stuck := d.stuck(); len(stuck) > 0 {
 		holders = errs.Summarize(describe(stuck))
