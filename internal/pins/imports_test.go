@@ -7,7 +7,7 @@ import (
 	"testing"
 )
 
-// core has each package of the core, and those among them that it may import. docs/design.md draws the same.
+// core has each package of the core, and those among them that it may import. docs/design.md lists them from the top down.
 var core = map[string]string{
 	"tiered":                "internal/schedule internal/roster internal/backend internal/catalog internal/engine internal/host internal/pipeline internal/share internal/share/server internal/share/client internal/control vram",
 	"internal/share/server": "internal/roster internal/backend internal/catalog internal/engine internal/pipeline internal/share internal/control internal/control/wire vram",
