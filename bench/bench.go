@@ -64,6 +64,7 @@ var benchmarks = []struct {
 }{
 	{"memory", (*suite).memory}, // first, while the process is still small
 	{"ram", (*suite).fromRAM},
+	{"small", (*suite).smallGroups},
 	{"warm", (*suite).warmLoad},
 	{"overlap", (*suite).overlap},
 	{"wake", (*suite).wake},
@@ -86,8 +87,9 @@ type suite struct {
 	info   *tiered.Info
 	stream vram.StreamID
 	link   *probe.Link
-	packs  string // the cache folder, while stores are to pack
-	socket string // while stores are to listen
+	groups []tiered.Group // while the model is to be loaded in these
+	packs  string         // the cache folder, while stores are to pack
+	socket string         // while stores are to listen
 	report Report
 }
 

@@ -15,6 +15,7 @@ type engine struct {
 	store    *tiered.Store
 	model    *tiered.Model
 	consumer *tiered.Consumer
+	order    []tiered.GroupInfo
 }
 
 // roomy returns a budget that holds the whole model with room to spare.
@@ -29,7 +30,7 @@ func (s *suite) withEngine(ctx context.Context, vramBudget, ramBudget int64, do 
 		return err
 	}
 	defer func() { err = errors.Join(err, e.store.Close()) }()
-	if e.model, err = e.store.Load(ctx, s.Path); err != nil {
+	if e.model, err = e.store.LoadWith(ctx, s.Path, tiered.LoadOptions{Groups: s.groups}); err != nil {
 		return err
 	}
 	if least := e.model.LeastBudget(); least > vramBudget {
@@ -37,14 +38,14 @@ func (s *suite) withEngine(ctx context.Context, vramBudget, ramBudget int64, do 
 			return err
 		}
 	}
-	e.consumer = e.store.Consumer(s.stream)
+	e.consumer, e.order = e.store.Consumer(s.stream), e.model.Info().Groups
 	return do(e)
 }
 
 // pass acquires each group in turn, computes on it, and waits for the stream as
 // sampling a token would. It returns the bytes uploaded for it.
 func (e *engine) pass(ctx context.Context, compute time.Duration) (uploaded int64, err error) {
-	for _, g := range e.info.Groups {
+	for _, g := range e.order {
 		lease, err := e.consumer.Acquire(ctx, e.model, g.Name)
 		if err != nil {
 			return 0, err

@@ -8,12 +8,14 @@ import (
 )
 
 // fromRAM streams with no compute, so every pass evicts, remaps and copies.
-func (s *suite) fromRAM(ctx context.Context) error {
+func (s *suite) fromRAM(ctx context.Context) error { return s.streamQuarter(ctx, "RAM tier to VRAM") }
+
+func (s *suite) streamQuarter(ctx context.Context, name string) error {
 	return s.withEngine(ctx, s.info.Bytes/4, s.roomy(), func(e *engine) error {
 		if _, _, err := e.passes(ctx, warmUpPasses, 0); err != nil {
 			return err
 		}
-		return s.compare(Result{Name: "RAM tier to VRAM", Unit: "GB/s", Against: onePinnedCopy}, e.quietLink,
+		return s.compare(Result{Name: name, Unit: "GB/s", Against: onePinnedCopy}, e.quietLink,
 			func() (float64, error) {
 				seconds, uploaded, err := e.steady(ctx, 0)
 				return uploaded / gigabyte / seconds, err
