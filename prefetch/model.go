@@ -100,8 +100,19 @@ func (b *Block) Favor() { b.rank = math.MaxFloat32 }
 // A sparse group is one that is chosen by the data, as an expert is.
 func (m *Model) AddGroup(blocks []*Block, sparse bool) *Group {
 	m.policy.groups++
-	g := &Group{model: m, blocks: blocks, sparse: sparse, id: mix(m.policy.groups), confidence: trusted}
-	if len(blocks) == 1 {
+	g := &Group{model: m, sparse: sparse, id: mix(m.policy.groups), confidence: trusted}
+	g.setBlocks(blocks)
+	m.groups = append(m.groups, g)
+	if m.isSparse = m.isSparse || sparse; !sparse {
+		m.policy.denseGroups++
+		g.place = int32(len(m.dense))
+		m.dense = append(m.dense, g)
+	}
+	return g
+}
+
+func (g *Group) setBlocks(blocks []*Block) {
+	if g.blocks, g.bytes = blocks, 0; len(blocks) == 1 {
 		g.blocks = append(g.only[:0], blocks[0])
 	}
 	for _, b := range blocks {
@@ -112,13 +123,23 @@ func (m *Model) AddGroup(blocks []*Block, sparse bool) *Group {
 		// a small one, which keeps the streaming window small.
 		b.rank = max(b.rank, b.phase*float32(g.bytes))
 	}
-	m.groups = append(m.groups, g)
-	if m.isSparse = m.isSparse || sparse; !sparse {
-		m.policy.denseGroups++
-		g.place = int32(len(m.dense))
-		m.dense = append(m.dense, g)
+}
+
+// Recut replaces the blocks of a model of which nothing is held, and leaves it as Sleep does. add adds
+// the new ones, and returns those of each group in the order of AddGroup. What was learned of the groups stays.
+func (m *Model) Recut(add func() [][]*Block) {
+	p := m.policy
+	m.Sleep()
+	p.recent = recentBlocks{}
+	p.absent -= len(m.blocks)
+	m.blocks, m.bytes = nil, 0
+	for i, blocks := range add() {
+		g := m.groups[i]
+		g.setBlocks(blocks)
+		for _, b := range blocks {
+			b.setUsage(g.usage)
+		}
 	}
-	return g
 }
 
 // mix spreads a serial number over 64 bits, so that sums of ids tell sets apart.

@@ -54,6 +54,7 @@ func (s *Store) request(opts LoadOptions) roster.Request {
 	return roster.Request{
 		Request: backend.Request{Name: opts.Name, Priority: opts.Priority},
 		On:      s.on, Groups: convert(opts.Groups, Group.internal), With: opts.With, Alone: opts.Alone,
+		Own: s.server != nil && !opts.ForClients,
 	}
 }
 

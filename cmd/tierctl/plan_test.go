@@ -100,6 +100,22 @@ func TestPlanPredictsARun(t *testing.T) {
 	}
 }
 
+func TestPlanKnowsAboutWideBlocks(t *testing.T) {
+	var tensors []synth.Tensor
+	for layer := range 48 {
+		tensors = append(tensors, synth.Tensor{Name: fmt.Sprintf("layers.%d.w", layer), DType: "U8", Shape: []int64{400_000}})
+	}
+	args := []string{filepath.Join(t.TempDir(), "m.safetensors"), "--device=sim", "--vram=16800000", "--ram=64MiB"}
+	if err := synth.Write(args[0], tensors, synth.Noise(1)); err != nil {
+		t.Fatal(err)
+	}
+	const wide = 512 << 10
+	plan := reportOf[planReport](t, append([]string{"plan"}, args...)...)
+	if uploaded, _ := steadyMean(t, args...); float64(plan.Uploaded) != uploaded || plan.Uploaded%wide != 0 {
+		t.Errorf("planned %d bytes a pass and uploaded %.0f; want the same, in blocks of %d", plan.Uploaded, uploaded, wide)
+	}
+}
+
 func TestPlanKnowsAboutPacking(t *testing.T) {
 	dir := t.TempDir()
 	if err := (synth.Llama{Layers: 6, Hidden: 256, Intermediate: 512, Heads: 4, KVHeads: 4, Vocabulary: 256}).Write(dir); err != nil {

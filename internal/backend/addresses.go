@@ -21,15 +21,18 @@ type Addresses struct {
 
 // Reserve reserves the dense range. Nothing is mapped there yet.
 func Reserve(dev vram.Device, m *catalog.Manifest) (_ *Addresses, err error) {
-	a := &Addresses{manifest: m, dev: dev, Blocks: make([]*vram.Block, len(m.Blocks)), bound: make([]atomic.Uintptr, len(m.Blocks))}
+	a := &Addresses{manifest: m, dev: dev}
 	if a.reserved = m.DenseSize > 0; a.reserved {
 		if a.base, err = dev.Reserve(m.DenseSize); err != nil {
 			return nil, err
 		}
 	}
-	for i := range a.Blocks {
-		a.Blocks[i] = declare.Memory(m.Layout, i, a.base)
+	for _, cut := range m.Cuts() {
+		for i := range cut.Blocks {
+			a.Blocks = append(a.Blocks, declare.Memory(cut, i, a.base))
+		}
 	}
+	a.bound = make([]atomic.Uintptr, len(a.Blocks))
 	return a, nil
 }
 

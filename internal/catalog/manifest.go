@@ -21,6 +21,9 @@ type Manifest struct {
 	*layout.Layout
 	Defined []Group // as the caller gave them; nil if they were derived
 
+	// Wide, if not nil, is the same addresses in larger blocks. Those are numbered on from the others, and no client knows of them.
+	Wide *layout.Layout
+
 	// Digest is equal for two models if they have the same bytes at the same offsets in the same groups.
 	Digest func() string
 
@@ -30,8 +33,8 @@ type Manifest struct {
 	items    []func() map[string]int // of each group
 }
 
-// NewManifest lays a source out for devices of the given granule.
-func NewManifest(src *Source, defined []Group, granule int64) (*Manifest, error) {
+// NewManifest lays a source out for devices of the given granule, and with the room that it is to stream through, if that is not zero.
+func NewManifest(src *Source, defined []Group, granule, room int64) (*Manifest, error) {
 	groups, err := src.Define(defined)
 	if err != nil {
 		return nil, err
@@ -40,6 +43,7 @@ func NewManifest(src *Source, defined []Group, granule int64) (*Manifest, error)
 		Source: src, Layout: layout.New(src.Tensors, groups, granule), Defined: defined,
 		byName: make(map[string]int, len(groups)), items: make([]func() map[string]int, len(groups)),
 	}
+	m.Wide = m.Widened(room)
 	m.Digest = sync.OnceValue(m.digest)
 	for _, f := range src.Opened {
 		m.files, m.versions = append(m.files, f), append(m.versions, f.Version())
@@ -49,6 +53,14 @@ func NewManifest(src *Source, defined []Group, granule int64) (*Manifest, error)
 		m.items[i] = sync.OnceValue(func() map[string]int { return indexItems(groups[i].Items) })
 	}
 	return m, nil
+}
+
+// Cuts returns the layout, and after it the wide one if there is one.
+func (m *Manifest) Cuts() []*layout.Layout {
+	if m.Wide == nil {
+		return []*layout.Layout{m.Layout}
+	}
+	return []*layout.Layout{m.Layout, m.Wide}
 }
 
 // Repeated is what [Manifest.Item] gives for a name that several of a group's items have.

@@ -20,20 +20,37 @@ func Memory(l *layout.Layout, i int, base vram.Ptr) *vram.Block {
 // To adds the layout to a policy. The blocks and groups come back in the layout's order.
 func To(p *prefetch.Policy, l *layout.Layout) (*prefetch.Model, []*prefetch.Block, []*prefetch.Group) {
 	model := p.AddModel()
-	blocks := make([]*prefetch.Block, len(l.Blocks))
+	blocks, members := addBlocks(model, l)
+	groups := make([]*prefetch.Group, len(l.Groups))
+	for i, g := range l.Groups {
+		groups[i] = model.AddGroup(members[i], g.Expert)
+	}
+	return model, blocks, groups
+}
+
+// Again gives a model of which nothing is held the blocks of another layout of the same groups.
+func Again(model *prefetch.Model, l *layout.Layout) (blocks []*prefetch.Block) {
+	model.Recut(func() (members [][]*prefetch.Block) {
+		blocks, members = addBlocks(model, l)
+		return members
+	})
+	return blocks
+}
+
+// addBlocks returns all of them, and those of each group.
+func addBlocks(model *prefetch.Model, l *layout.Layout) (blocks []*prefetch.Block, members [][]*prefetch.Block) {
+	blocks, members = make([]*prefetch.Block, len(l.Blocks)), make([][]*prefetch.Block, len(l.Groups))
 	for i, b := range l.Blocks {
 		blocks[i] = model.AddBlock(Memory(l, i, 0).Cost())
 		if !b.Expert && b.Size != l.BlockSize {
 			blocks[i].Favor() // no other block can take its memory
 		}
 	}
-	groups := make([]*prefetch.Group, len(l.Groups))
 	for i, g := range l.Groups {
-		members := make([]*prefetch.Block, len(g.Blocks))
+		members[i] = make([]*prefetch.Block, len(g.Blocks))
 		for j, b := range g.Blocks {
-			members[j] = blocks[b]
+			members[i][j] = blocks[b]
 		}
-		groups[i] = model.AddGroup(members, g.Expert)
 	}
-	return model, blocks, groups
+	return blocks, members
 }

@@ -25,7 +25,7 @@ func (c *Consumer) TryAcquire(p backend.Placement, groups []int) backend.Lease {
 	e, l := c.engine, c.newLease(p.(*Placement), groups)
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if c.usable(l.placement) != nil || !l.resident() || !e.grantAtOnce(l) {
+	if c.usable(l.placement) != nil || l.placement.narrowsSoon() || !l.resident() || !e.grantAtOnce(l) {
 		return nil
 	}
 	c.advance()
@@ -100,6 +100,9 @@ func (e *Engine) grantAtOnce(l *Lease) bool {
 // grant makes room for the lease and starts its loads, or changes nothing.
 func (e *Engine) grant(l *Lease) bool {
 	c := l.consumer
+	if l.placement.narrow() != nil {
+		return false
+	}
 	e.grants++
 	e.followAllowance()
 	if c.stream == nil && !c.cursor.Hold(l.groups) || c.stream != nil && !c.cursor.Acquire(l.groups) {

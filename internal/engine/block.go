@@ -11,8 +11,9 @@ import (
 // block joins what the policy and the pool each know of one block.
 type block struct {
 	placement *Placement
-	index     int
+	index     int // in placement.all
 	memory    *vram.Block
+	within    *vram.Block // the wide block that had its address first, if any
 	policy    *prefetch.Block
 
 	// Guarded by Engine.mu.
@@ -29,6 +30,11 @@ type block struct {
 func (b *block) onHost() *host.Block { return &b.placement.tenancy.Blocks[b.index] }
 
 func (b *block) bind(ctx context.Context) (vram.Ptr, vram.Fences, error) {
+	if b.within != nil {
+		if err := b.placement.engine.pool.Retire(ctx, b.within); err != nil {
+			return 0, nil, err
+		}
+	}
 	at, after, err := b.placement.engine.pool.Bind(ctx, b.memory)
 	b.placement.Bound(b.index, at)
 	return at, after, err
@@ -126,12 +132,12 @@ type residents struct{ *Placement }
 func (r residents) Resident(block int) bool {
 	r.engine.mu.Lock()
 	defer r.engine.mu.Unlock()
-	return r.blocks[block].settled()
+	return r.all[block].settled()
 }
 
 // Download needs no hold on the block: its next tenant is ordered after the copy, as after a lease's work.
 func (r residents) Download(block int, dst []byte, off int64) *vram.Fence {
-	e, b := r.engine, &r.blocks[block]
+	e, b := r.engine, &r.all[block]
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if !b.settled() {

@@ -71,6 +71,7 @@ func (e *Engine) setTop(ctx context.Context, budget int64) error {
 		return e.tooLarge("what is pinned, with packing's scratch memory if that is on,", budget, needed)
 	}
 	e.top.SetBudget(budget)
+	e.cramp(func(p *Placement) bool { return !p.cut.AtEase(e.room()) })
 	e.policy.SetBudget(e.policyBudget())
 	e.fileClaims()
 	for e.serve(); e.top.Free() < 0; e.serve() {
@@ -125,6 +126,15 @@ func (e *Engine) leastBudget(blocks int64) int64 {
 
 // footprint returns the least budget that holds the leases beside the pins.
 func (e *Engine) footprint(leases ...*Lease) int64 {
+	return e.footprintOf(leases, func(_ *Placement, g *group) []*block { return g.blocks })
+}
+
+// leastFootprint is footprint once the models have left their wide blocks.
+func (e *Engine) leastFootprint(leases ...*Lease) int64 {
+	return e.footprintOf(leases, (*Placement).leastBlocks)
+}
+
+func (e *Engine) footprintOf(leases []*Lease, blocks func(*Placement, *group) []*block) int64 {
 	var pinned, leased []*vram.Block
 	for b := range e.pinned {
 		pinned = append(pinned, b.memory)
@@ -132,7 +142,7 @@ func (e *Engine) footprint(leases ...*Lease) int64 {
 	seen := map[*block]bool{}
 	for _, l := range leases {
 		for g := range l.each {
-			for _, b := range g.blocks {
+			for _, b := range blocks(l.placement, g) {
 				if b.pins == 0 && !seen[b] {
 					seen[b], leased = true, append(leased, b.memory)
 				}

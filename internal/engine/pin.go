@@ -16,6 +16,9 @@ func (p *Placement) Pin(ctx context.Context, groups []int) (undo func(), err err
 
 func (p *Placement) pin(ctx context.Context, q *quota, groups []int) (undo func(), err error) {
 	e := p.engine
+	e.mu.Lock()
+	p.cramped = true // scattered pins would waste a wide block each
+	e.mu.Unlock()
 	var added []int
 	err = p.whileLoaded(ctx, q, p.orAll(groups), func(l *Lease) error {
 		for g := range l.each {

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"github.com/tierstore/tierstore/internal/declare"
 	"github.com/tierstore/tierstore/internal/errs"
 	"github.com/tierstore/tierstore/internal/host"
+	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/internal/trace"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/stats"
@@ -23,7 +25,7 @@ type Placement struct {
 	engine   *Engine
 	manifest *catalog.Manifest
 	tenancy  *host.Tenancy
-	blocks   []block
+	all      []block // of every cut of the manifest
 	groups   []group
 	bytes    int64 // that its blocks take
 
@@ -40,19 +42,32 @@ type Placement struct {
 	policy   *prefetch.Model // from Start until Free
 	priority int
 	retired  bool
+	cut      *layout.Layout // the one in use
+	blocks   []block        // of that
+	cramped  bool           // it is to leave the wide blocks
 }
 
 type group struct {
-	index     int
+	index  int
+	policy *prefetch.Group
+
+	// These change only under Engine.mu, and while the model has no lease.
 	blocks    []*block
 	memory    []*vram.Block
 	footprint int64
-	policy    *prefetch.Group
 
 	// Guarded by Engine.mu.
 	pinners    []*quota // each pays for the pin; nil stands for all who have no quota
 	prefetched bool     // fetched ahead, and not acquired since
 	fetchedIn  uint64   // the grant that last fetched it on demand
+}
+
+func (g *group) setBlocks(of []block, indices []int) {
+	g.blocks, g.memory = make([]*block, len(indices)), make([]*vram.Block, len(indices))
+	for i, b := range indices {
+		g.blocks[i], g.memory[i] = &of[b], of[b].memory
+	}
+	g.footprint = vram.Footprint(g.memory)
 }
 
 // Place implements [backend.Backend].
@@ -61,20 +76,20 @@ func (e *Engine) Place(ctx context.Context, m *catalog.Manifest, _ backend.Reque
 	if err != nil {
 		return nil, "", err
 	}
-	p := &Placement{Addresses: addresses, engine: e, manifest: m, blocks: make([]block, len(m.Blocks)), groups: make([]group, len(m.Groups))}
+	p := &Placement{Addresses: addresses, engine: e, manifest: m, all: make([]block, len(addresses.Blocks)), groups: make([]group, len(m.Groups))}
 	p.ctx, p.cancel = context.WithCancelCause(e.ctx)
-	for i := range p.blocks {
-		p.blocks[i] = block{placement: p, index: i, memory: addresses.Blocks[i]}
-		p.bytes += addresses.Blocks[i].Cost()
+	for i, memory := range addresses.Blocks {
+		p.all[i] = block{placement: p, index: i, memory: memory}
 	}
-	for i := range p.groups {
-		g := &p.groups[i]
-		g.index, g.memory = i, addresses.Memory(i)
-		g.footprint = vram.Footprint(g.memory)
-		for _, b := range m.Groups[i].Blocks {
-			g.blocks = append(g.blocks, &p.blocks[b])
+	for i, b := range m.Blocks {
+		if p.bytes += addresses.Blocks[i].Cost(); m.Wide != nil {
+			p.all[i].within = addresses.Blocks[len(m.Blocks)+int(b.Offset/m.Wide.BlockSize)]
 		}
 	}
+	for i := range p.groups {
+		p.groups[i].index = i
+	}
+	p.useBlocks(cmp.Or(m.Wide, m.Layout))
 	p.tenancy = e.port.Admit(ctx, m, residents{p})
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -95,7 +110,7 @@ func (p *Placement) Start(name string, priority int) {
 
 // declare is called with Engine.mu held.
 func (p *Placement) declare(priority int) {
-	model, blocks, groups := declare.To(p.engine.policy, p.manifest.Layout)
+	model, blocks, groups := declare.To(p.engine.policy, p.cut)
 	for i := range p.blocks {
 		p.blocks[i].policy, blocks[i].Ref = blocks[i], &p.blocks[i]
 	}

@@ -98,12 +98,15 @@ func (d deviceRoom) Never(r *request) error {
 	if now := (space{d.room(), d.pinChanges}); err == nil && r.fitted != now {
 		r.fitted, err = now, cmp.Or(d.tooLargeError(r.Lease), d.reservedError(r.Lease))
 	}
+	if p := r.placement; err == nil && p.wide() && !p.cramped {
+		p.cramped = d.footprint(append(d.stuck(), r.Lease)...) > d.room()
+	}
 	return err
 }
 
 // reservedError returns nil if the lease fits beside the firm reservations, which no wait would end.
 func (e *Engine) reservedError(l *Lease) error {
-	if firm := e.firmLeases(); len(firm) > 0 && e.footprint(append(firm, l)...) > e.room() {
+	if firm := e.firmLeases(); len(firm) > 0 && e.leastFootprint(append(firm, l)...) > e.room() {
 		return fmt.Errorf("%w: %s does not fit the budget of %s beside %s; put that to sleep, or raise the budget",
 			errs.ErrBusy, l, size.Format(e.top.Budget()), errs.Summarize(describe(firm)))
 	}
@@ -112,7 +115,7 @@ func (e *Engine) reservedError(l *Lease) error {
 
 // tooLargeError returns nil if the lease fits beside the pins.
 func (e *Engine) tooLargeError(l *Lease) error {
-	if needed := e.footprint(l); needed > e.room() {
+	if needed := e.leastFootprint(l); needed > e.room() {
 		return e.tooLarge(l.String(), e.top.Budget(), e.leastBudget(needed))
 	}
 	return nil
@@ -154,6 +157,9 @@ func (d deviceRoom) stuck() []*Lease {
 
 func (d deviceRoom) Coming(turn []*request) bool {
 	stuck := d.stuck()
+	if len(d.loads) > 0 && slices.ContainsFunc(turn, func(r *request) bool { return r.placement.narrowsSoon() }) {
+		return true
+	}
 	moving := len(d.loads) > 0 || len(stuck) < len(d.leases())
 	return moving && slices.ContainsFunc(turn, func(r *request) bool {
 		return len(stuck) == 0 || d.footprint(append(stuck, r.Lease)...) <= d.room()
@@ -161,6 +167,9 @@ func (d deviceRoom) Coming(turn []*request) bool {
 }
 
 func (d deviceRoom) Busy(r *request) error {
+	if d.leastFootprint(append(d.stuck(), r.Lease)...) <= d.room() {
+		d.cramp(func(*Placement) bool { return true }) // for the next try
+	}
 	holders := "pins"
 	if stuck := d.stuck(); len(stuck) > 0 {
 		holders = errs.Summarize(describe(stuck))

@@ -30,9 +30,12 @@ func (p *Placement) Sleep(ctx context.Context, to stats.Tier) error {
 		return nil
 	}
 	var unpinned []int
-	e.inBatches(len(p.blocks), func(i int) {
-		if p.blocks[i].pins == 0 {
-			unpinned = append(unpinned, i)
+	e.mu.Lock()
+	blocks := p.blocks
+	e.mu.Unlock()
+	e.inBatches(len(blocks), func(i int) {
+		if blocks[i].pins == 0 {
+			unpinned = append(unpinned, blocks[i].index)
 		}
 	})
 	return p.tenancy.Park(ctx, unpinned)

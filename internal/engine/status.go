@@ -48,13 +48,13 @@ func (p *Placement) Status() backend.ModelStatus {
 	status := backend.ModelStatus{Name: p.name, Path: m.Path, Groups: make([]backend.GroupStatus, len(p.groups))}
 	e.mu.Lock()
 	status.Priority, status.Asleep = p.priority, p.policy != nil && p.policy.Asleep()
-	reserved := p.addHoldings(&status)
+	reserved, cut, blocks := p.addHoldings(&status), p.cut, p.blocks
 	e.mu.Unlock()
 
-	where, holders := p.blockTiers(), p.holders()
+	where, holders := e.blockTiers(blocks), p.holders()
 	var total tierBytes
 	for i, tier := range where {
-		total[tier] += m.Blocks[i].Extents.Bytes()
+		total[tier] += cut.Blocks[i].Extents.Bytes()
 	}
 	for tensor, tier := range reserved {
 		moved := min(m.Tensors[tensor].Bytes, total[stats.NVMe])
@@ -62,15 +62,15 @@ func (p *Placement) Status() backend.ModelStatus {
 		total[tier] += moved
 	}
 	status.Bytes, status.VRAMBytes, status.RAMBytes = total.sum(), total[stats.VRAM], total[stats.RAM]
-	for i := range m.Groups {
-		g := &m.Groups[i]
+	for i := range cut.Groups {
+		g := &cut.Groups[i]
 		var in tierBytes
 		for j := range g.Items {
 			slowest, ok := reserved[g.Items[j].Tensor]
 			if !ok {
 				slowest = stats.NVMe
 			}
-			for block, bytes := range m.Pieces(&layout.Group{Expert: g.Expert, Items: g.Items[j : j+1], Blocks: g.Blocks}) {
+			for block, bytes := range cut.Pieces(&layout.Group{Expert: g.Expert, Items: g.Items[j : j+1], Blocks: g.Blocks}) {
 				in[min(where[block], slowest)] += bytes
 			}
 		}
@@ -113,15 +113,15 @@ func (e *Engine) inBatches(n int, visit func(i int)) {
 }
 
 // blockTiers returns the fastest tier that has each block.
-func (p *Placement) blockTiers() []stats.Tier {
-	where := slices.Repeat([]stats.Tier{stats.NVMe}, len(p.blocks))
-	p.engine.inBatches(len(where), func(i int) {
-		if p.blocks[i].filled {
-			where[i] = p.engine.topTier
+func (e *Engine) blockTiers(blocks []block) []stats.Tier {
+	where := slices.Repeat([]stats.Tier{stats.NVMe}, len(blocks))
+	e.inBatches(len(where), func(i int) {
+		if blocks[i].filled {
+			where[i] = e.topTier
 		}
 	})
 	for i, tier := range where {
-		if tier == stats.NVMe && p.blocks[i].onHost().InRAM() {
+		if tier == stats.NVMe && blocks[i].onHost().InRAM() {
 			where[i] = stats.RAM
 		}
 	}

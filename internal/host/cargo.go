@@ -15,6 +15,7 @@ type source struct {
 	model   *model
 	content catalog.Content
 	files   layout.Reader
+	full    int64 // the size of a dense block in its layout
 
 	// Guarded by Host.mu.
 	image *pack.Image // as the cache folder has it; nil if there is none, or none that gains
@@ -48,7 +49,7 @@ func (s *source) cargo() cargo {
 		return s.raw()
 	}
 	// A few sizes, so that one entry's buffer can serve the next.
-	step := max(s.model.manifest.BlockSize/128, 1)
+	step := max(s.full/128, 1)
 	return cargo{pipeline.Packed{Source: s.image, Parcels: s.image.Parcels}, codec.Packed, s.image.Stored(), (s.image.Len() + step - 1) / step * step}
 }
 

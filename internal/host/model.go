@@ -72,10 +72,12 @@ func (h *Host) find(manifest *catalog.Manifest) *model {
 }
 
 func (h *Host) open(ctx context.Context, manifest *catalog.Manifest) *model {
-	m := &model{host: h, manifest: manifest, sources: make([]source, len(manifest.Blocks))}
+	m := &model{host: h, manifest: manifest}
 	m.ctx, m.cancel = context.WithCancelCause(h.ctx)
-	for i, b := range manifest.Blocks {
-		m.sources[i] = source{model: m, content: manifest.Content(b.Extents), files: manifest.Reader(b.Extents)}
+	for _, cut := range manifest.Cuts() {
+		for _, b := range cut.Blocks {
+			m.sources = append(m.sources, source{model: m, content: manifest.Content(b.Extents), files: manifest.Reader(b.Extents), full: cut.BlockSize})
+		}
 	}
 	m.openPacks(ctx)
 	return m

@@ -4,7 +4,8 @@
 // that range is cut into blocks of one size without regard to tensors or
 // groups. Then any block's memory can take any other's, and only the last one
 // is rounded up. The price is that neighbouring groups share a block, which is
-// why a block is at most an eighth of a typical group.
+// why a block is at most an eighth of a typical group. A model that streams
+// may have the same range cut into wider ones too: see [Layout.Widened].
 //
 // An expert is a block by itself, with no fixed address.
 package layout
@@ -73,24 +74,30 @@ type Layout struct {
 	DenseSize int64
 	BlockSize int64
 	Granule   int64
+
+	dense Extents
 }
 
 // New lays the groups out for a device of the given granule, filling in their
 // Blocks and their items' Offsets. A tensor in several dense groups is placed once.
 func New(tensors []checkpoint.Tensor, groups []Group, granule int64) *Layout {
 	l := &Layout{Groups: groups, BlockSize: blockSize(groups, granule), Granule: granule}
-	dense := l.placeDense(tensors)
-	l.DenseSize = roundUp(dense.Len(), granule)
-	for at := int64(0); at < l.DenseSize; at += l.BlockSize {
-		n := min(l.BlockSize, l.DenseSize-at)
-		l.Blocks = append(l.Blocks, Block{Offset: at, Size: n, Extents: dense.cut(at, at+n)})
-	}
+	l.dense = l.placeDense(tensors)
+	l.DenseSize = roundUp(l.dense.Len(), granule)
+	l.cutDense()
 	for i := range groups {
 		if g := &groups[i]; g.Expert {
 			l.placeExpert(tensors, g)
 		}
 	}
 	return l
+}
+
+func (l *Layout) cutDense() {
+	for at := int64(0); at < l.DenseSize; at += l.BlockSize {
+		n := min(l.BlockSize, l.DenseSize-at)
+		l.Blocks = append(l.Blocks, Block{Offset: at, Size: n, Extents: l.dense.cut(at, at+n)})
+	}
 }
 
 func (l *Layout) placeDense(tensors []checkpoint.Tensor) (dense Extents) {

@@ -79,7 +79,7 @@ func load(t *rapid.T, l *Layout, g *Group, files []File, chunk int64) []byte {
 	memory := make([]byte, l.DenseSize)
 	for _, i := range g.Blocks {
 		b := l.Blocks[i]
-		if b.Expert != g.Expert || b.Extents.Len() > b.Size || !b.Expert && (b.Offset%l.granule != 0 || b.Size%l.granule != 0) {
+		if b.Expert != g.Expert || b.Extents.Len() > b.Size || !b.Expert && (b.Offset%l.Granule != 0 || b.Size%l.Granule != 0) {
 			t.Fatalf("block %d is %+v", i, b)
 		}
 		if b.Expert {
@@ -158,5 +158,29 @@ func TestBlockSize(t *testing.T) {
 				t.Errorf("got %d, want %d", blockSize(groups, 2*mib), c.want)
 			}
 		})
+	}
+}
+
+func TestWidened(t *testing.T) {
+	const mib = 1 << 20
+	small := slices.Repeat([]int64{36 * mib}, 200)
+	for name, c := range map[string]struct {
+		groups     []int64
+		room, want int64
+	}{
+		"a quarter":            {small, 1800 * mib, 32 * mib},
+		"a tenth":              {small, 720 * mib, 16 * mib},
+		"it fits":              {small, 7200 * mib, 0},
+		"no larger than ever":  {small, 255 * mib, 0},
+		"a group that is most": {append([]int64{1000 * mib}, small...), 1050 * mib, 8 * mib},
+	} {
+		tensors, groups := stack(c.groups...)
+		var got int64
+		if wide := New(tensors, groups, 2*mib).Widened(c.room); wide != nil {
+			got = wide.BlockSize
+		}
+		if got != c.want {
+			t.Errorf("%s: got blocks of %d, want %d", name, got, c.want)
+		}
 	}
 }

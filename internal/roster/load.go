@@ -22,6 +22,21 @@ type Request struct {
 	Groups []catalog.Group
 	With   []string
 	Alone  bool
+	// Own says that this process both holds the model and leases it, so that it may have wide blocks.
+	Own bool
+}
+
+// room returns the least that the devices have for blocks, or zero where wide ones are of no use.
+func (req Request) room(ctx context.Context) int64 {
+	if !req.Own || req.On[0].Device().Info().Host {
+		return 0
+	}
+	rooms := make([]int64, len(req.On))
+	for i, b := range req.On {
+		budget, _ := b.Budget(ctx) // an engine's cannot fail
+		rooms[i] = budget - b.Scratch()
+	}
+	return slices.Min(rooms)
 }
 
 // Load opens the checkpoint at a path or URL.
@@ -60,7 +75,7 @@ func (r *Roster) Adopt(ctx context.Context, src *catalog.Source, req Request) (*
 	m := &Model{roster: r}
 	err := src.Join(ctx, r.Cache, req.With)
 	if err == nil {
-		m.Manifest, err = catalog.NewManifest(src, req.Groups, req.On[0].Device().Info().Granule)
+		m.Manifest, err = catalog.NewManifest(src, req.Groups, req.On[0].Device().Info().Granule, req.room(ctx))
 	}
 	var suggested string
 	if err == nil {

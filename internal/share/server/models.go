@@ -29,7 +29,11 @@ func (b *borrower) attach(ctx context.Context, p wire.AttachParams[catalog.Group
 	models := s.roster.Models()
 	var m *roster.Model
 	if i := slices.IndexFunc(models, func(m *roster.Model) bool {
-		return m.Digest() == p.Digest && slices.Contains(m.Devices(), backend.Backend(b.engine))
+		if m.Digest() != p.Digest {
+			return false
+		}
+		placed, err := m.On(b.engine)
+		return err == nil && placed.(*engine.Placement).Narrow(ctx)
 	}); i >= 0 {
 		if m = models[i]; p.Priority != 0 {
 			_ = m.Placements.SetPriority(p.Priority) // if it has just been unloaded, the next call says so

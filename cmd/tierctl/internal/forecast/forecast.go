@@ -1,6 +1,7 @@
 package forecast
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -14,6 +15,8 @@ type Scenario struct {
 	// ExpertsPerToken is how many experts each router picks in a pass, all
 	// equally likely. With zero, a pass takes every group, one at a time.
 	ExpertsPerToken int
+
+	least int64 // the VRAM of the device with least, if there are several
 }
 
 // Traffic is the bytes that a steady pass moves.
@@ -80,6 +83,7 @@ func (m *Model) top(s Scenario) int64 {
 // Forecast returns the steady state of a store that holds this model alone. It
 // fails under a budget below [Model.LeastBudget].
 func (m *Model) Forecast(ctx context.Context, s Scenario) (*Forecast, error) {
+	m = m.cutFor(s)
 	flows := make([]flow, len(m.layout.Blocks))
 	if m.top(s) < m.ResidentBudget() {
 		d := m.newDryStore(s)
@@ -108,6 +112,16 @@ func (m *Model) Forecast(ctx context.Context, s Scenario) (*Forecast, error) {
 		f.Placement = f.Placement.Plus(f.Groups[i].Placement)
 	}
 	return f, nil
+}
+
+// cutFor returns the model in the blocks that a store would give it.
+func (m *Model) cutFor(s Scenario) *Model {
+	if m.device.Host {
+		return m
+	}
+	cut := *m
+	cut.layout = cmp.Or(m.layout.Widened(m.room(Scenario{VRAM: cmp.Or(s.least, s.VRAM)})), m.layout)
+	return &cut
 }
 
 // passes returns how many passes it takes to settle, and how many to average after that.
