@@ -4,6 +4,8 @@ import (
 	"errors"
 	"testing"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
 )
@@ -123,4 +125,30 @@ func TestAClientSharesAModelThatHadWideBlocks(t *testing.T) {
 			t.Errorf("leased %t: the server has %d models, want %d", leased, len(r.store.Status().Models), copies)
 		}
 	}
+}
+
+func TestBlocksNarrowUnderRunningConsumers(t *testing.T) {
+	r := wideRig(t, evenLayers(t, smallGroups, smallGroup), "")
+	var running errgroup.Group
+	halfway := make(chan struct{})
+	for n := range 3 {
+		own := r.another()
+		running.Go(func() (err error) {
+			for i := 0; i < 2*smallGroups && err == nil; i++ {
+				if n == 0 && i == smallGroups/2 {
+					close(halfway)
+				}
+				err = errors.Join(own.try(t.Context(), layer((i+20*n)%smallGroups)), r.store.Audit())
+				r.store.Status()
+			}
+			return err
+		})
+	}
+	<-halfway
+	if err := r.store.SetVRAM(t.Context(), r.model.LeastBudget()); !errors.Is(err, tiered.ErrLeased) {
+		noError(t, err)
+	}
+	noError(t, running.Wait())
+	r.expectBlocks(narrowBlock)
+	noError(t, r.store.SetVRAM(t.Context(), streamingBudget))
 }
