@@ -14,7 +14,7 @@ LINTER := build/tools/$(LINT_VERSION)/golangci-lint
 lint-go tools: $(LINTER)
 endif
 
-.PHONY: tools nvrtc seaweedfs lint-deploy prometheus build lib wheel venv venv-oldest venv-oldest-cpu test test-go test-c test-python test-python-oldest test-python-oldest-cpu pie lint lint-go lint-python clean
+.PHONY: tools nvrtc seaweedfs lint-deploy prometheus build lib wheel venv venv-oldest venv-oldest-cpu test test-go test-kernels test-c test-python test-python-oldest test-python-oldest-cpu pie lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
 # `make build VERSION=v1.2.3` overrides the version that Go takes from Git.
@@ -48,7 +48,7 @@ $(CPU_VENV)/.tierstore-requirements:
 		python=3.11 'pytorch=2.4.0=cpu_generic*' numpy pytest pytest-timeout safetensors
 	touch $@
 
-test: test-go test-c test-python
+test: test-go test-kernels test-c test-python
 
 # What the linters and tests would otherwise fetch as they come to it.
 tools: nvrtc build/tools/deploy/bin/hadolint
@@ -72,6 +72,10 @@ build/tools/seaweedfs/bin/weed:
 
 test-go: nvrtc
 	PATH="$$PATH:$(abspath $(PROMETHEUS))/usr/bin" go test -race ./...
+
+# Runs the kernels' CUDA source on the CPU, which takes g++ and no GPU.
+test-kernels:
+	go test -trimpath ./internal/codec -run Kernel -kernel
 
 test-c: build/c/api_test build/c/example
 	rm -rf build/c/cache

@@ -187,6 +187,74 @@ static void test_views(void) {
 	FAILS(tierstore_sync(second, NULL), CLOSED, "consumer");
 }
 
+// Returns the number after a key, in the first place that follows the words.
+static uintptr_t number_after(const char *json, const char *words, const char *key) {
+	const char *at = strstr(json, words);
+	REQUIRE(at && (at = strstr(at, key)));
+	return strtoull(at + strlen(key), NULL, 10);
+}
+
+// The simulator's memory is the host's, so a turn can be read once the stream has reached it.
+static void check_pass(tierstore_consumer on, tierstore_schedule schedule, const uintptr_t *addresses) {
+	for (int step = 0; step < 2; step++) {
+		OK(tierstore_step(schedule, 0, step));
+		OK(tierstore_sync(on, NULL));
+		REQUIRE(memcmp((void *)addresses[1 - step], layers[1 - step], LAYER) == 0);
+	}
+	OK(tierstore_join(schedule));
+}
+
+static void test_schedule(void) {
+	tierstore_store sim;
+	tierstore_consumer on;
+	tierstore_model found;
+	tierstore_schedule schedule;
+	tierstore_lease lease;
+	char *json;
+	OK(tierstore_open("{\"device\": \"sim\", \"vram\": \"1.5MiB\", \"ram\": \"16MiB\"}", &sim));
+	OK(tierstore_find(sim, "layers", NULL, NULL, &found));
+	OK(tierstore_consumer_open(sim, 0, &on));
+	FAILS(tierstore_schedule_open(on, found, NULL, NULL, NULL), ARGUMENT, "schedule is NULL");
+	FAILS(tierstore_schedule_open(on, found, "{\"odrer\": []}", NULL, &schedule), ARGUMENT, "odrer");
+	FAILS(tierstore_schedule_open(on, found, "{\"order\": [\"layers.2\"]}", NULL, &schedule), NOT_FOUND, "layers.2");
+	FAILS(tierstore_schedule_open(on, found, "{\"vram\": \"512KiB\"}", NULL, &schedule), TOO_LARGE, "use leases");
+	REQUIRE(tierstore_error_needed() == LAYER);
+
+	OK(tierstore_schedule_open(on, found, "{\"order\": [\"layers.1\", \"layers.0\"]}", NULL, &schedule));
+	FAILS(tierstore_schedule_info(schedule, NULL), ARGUMENT, "json is NULL");
+	OK(tierstore_schedule_info(schedule, &json));
+	REQUIRE(strstr(json, "\"order\":[\"layers.1\",\"layers.0\"]") != NULL);
+	REQUIRE(number_after(json, "\"status\"", "\"link_bytes\":") == 2 * LAYER);
+	uintptr_t addresses[2];
+	for (int i = 0; i < 2; i++) addresses[i] = number_after(json, tensors[i], "\"address\":");
+	tierstore_free(json);
+
+	FAILS(tierstore_step(schedule, 0, 1), ARGUMENT, "out of turn");
+	FAILS(tierstore_step(schedule, 0, -1), ARGUMENT, "no step -1");
+	FAILS(tierstore_step(found, 0, 0), ARGUMENT, "is a model, not a schedule");
+	check_pass(on, schedule, addresses);
+	OK(tierstore_step(schedule, 0, 0)); // abandoned
+	check_pass(on, schedule, addresses);
+	FAILS(tierstore_acquire(on, found, names, 1, NULL, &lease), BUSY, "schedule");
+	FAILS(tierstore_unload(found, NULL), LEASED, "schedule");
+
+	OK(tierstore_sleep(schedule, "ram", NULL));
+	FAILS(tierstore_step(schedule, 0, 0), ARGUMENT, "asleep");
+	OK(tierstore_acquire(on, found, names, 1, NULL, &lease));
+	OK(tierstore_release(lease));
+	OK(tierstore_wake(schedule, NULL));
+	check_pass(on, schedule, addresses);
+	OK(tierstore_schedule_close(schedule));
+	FAILS(tierstore_join(schedule), CLOSED, "schedule");
+
+	OK(tierstore_schedule_open(on, found, "{\"yield\": true}", NULL, &schedule));
+	OK(tierstore_acquire(on, found, names, 1, NULL, &lease));
+	OK(tierstore_release(lease));
+	FAILS(tierstore_step(schedule, 0, 0), CLOSED, "made way");
+	OK(tierstore_drop(schedule));
+	OK(tierstore_close(sim));
+}
+
 static void test_close(void) {
 	tierstore_lease lease;
 	char *json;
@@ -210,6 +278,7 @@ int main(void) {
 	test_threads();
 	test_fork();
 	test_views();
+	test_schedule();
 	test_close();
 	puts("ok");
 }
