@@ -63,6 +63,7 @@ func (l listing) render(p *page) {
 		rows = append(rows, slices.Concat([]string{m.Name}, placeCells(m.Bytes, m.VRAMBytes, m.RAMBytes), []string{modelState(m)}))
 	}
 	p.table("lrrrrl", rows)
+	renderHoldings(p, models)
 	l.renderClients(p)
 	for _, m := range models {
 		if l.groups {
@@ -99,6 +100,28 @@ func (l listing) renderDevices(p *page) {
 		rows = append(rows, []string{d.Device, size.Format(d.Stats.VRAMUsed), size.Format(d.Stats.VRAMBudget), string(d.Stats.Health)})
 	}
 	p.table("lrrl", rows)
+}
+
+// renderHoldings gives the memory of each schedule or expert table, and then where it has the weights, by their raw sizes.
+func renderHoldings(p *page, models []tiered.ModelStatus) {
+	rows := [][]string{{"MODEL", "HOLDS", "VRAM", "RAM", "RAW", "PACKED", "STREAMED", "LINK A PASS", "STATE"}}
+	for _, m := range models {
+		for _, h := range m.Holdings {
+			row := []string{m.Name, h.Kind}
+			for _, bytes := range []int64{h.VRAMBytes, h.RAMBytes, h.RawBytes, h.PackedBytes, h.StreamedBytes, h.LinkBytes} {
+				row = append(row, size.Format(bytes))
+			}
+			if h.Asleep {
+				row = append(row, "asleep")
+			} else if h.Yields {
+				row = append(row, "yields")
+			}
+			rows = append(rows, row)
+		}
+	}
+	if len(rows) > 1 {
+		p.table("llrrrrrrl", rows)
+	}
 }
 
 func (l listing) renderClients(p *page) {

@@ -108,6 +108,17 @@ func (r statsReport) render(p *page) {
 	if s.PrefetchRequests > 0 {
 		p.linef("          %.1f%% used, %.1f%% in time", 100*s.PrefetchUseRate(), 100*s.PrefetchEffectiveness())
 	}
+	r.renderSchedules(p)
+}
+
+func (r statsReport) renderSchedules(p *page) {
+	s := r.window
+	if s.ScheduledBytes > 0 || s.SchedulePasses+s.ScheduleUploads > 0 {
+		p.linef("Schedules %s held, %s passes, %s uploaded", size.Format(s.ScheduledBytes), r.number(s.SchedulePasses), r.bytes(s.ScheduleUploads))
+	}
+	if s.GraphLaunches+s.GraphsOutOfTurn > 0 {
+		p.linef("Graphs    %s replayed, with %s copies; %s out of turn", r.number(s.GraphLaunches), r.number(s.GraphChunks), r.number(s.GraphsOutOfTurn))
+	}
 }
 
 func (r statsReport) renderDevices(p *page) {

@@ -42,14 +42,19 @@ func (v *view) models(height int) []line {
 	const note = len(" x1000") // room for how far a strip is folded
 	columns := max(v.width-indent-note, 1)
 	strips := make([][]strip, len(models))
+	headings := len(models)
 	for i, m := range models {
 		strips[i] = stripsOf(m, v.topTier())
+		headings += len(m.Holdings)
 	}
-	limit := rowLimit(slices.Concat(strips...), columns, height-len(strips))
+	limit := rowLimit(slices.Concat(strips...), columns, height-headings)
 
 	var rows []line
 	for i, m := range models {
 		rows = append(rows, v.heading(m))
+		for _, h := range m.Holdings {
+			rows = append(rows, v.holding(h))
+		}
 		for _, s := range strips[i] {
 			rows = append(rows, v.strip(s, columns, limit)...)
 		}
@@ -89,6 +94,29 @@ func (v *view) heading(m tiered.ModelStatus) line {
 		figures.add(plain, "  "+strings.Join(notes, ", "))
 	}
 	return append(line{{v.quote(m.Name, max(v.width-figures.width(), v.width/4)), strong}}, figures...)
+}
+
+// holding describes a schedule or an expert table.
+func (v *view) holding(h tiered.HoldingStatus) (l line) {
+	l.add(plain, " "+v.quote(h.Kind, v.width/4))
+	switch {
+	case h.Asleep:
+		l.add(warning, "  asleep")
+	case h.Yields:
+		l.add(plain, "  yields")
+	}
+	figure := func(name string, bytes int64) {
+		if bytes > 0 {
+			l.add(plain, "  "+name+" "+size.Format(bytes))
+		}
+	}
+	if !h.Asleep {
+		figure(tierNames[v.topTier()], h.VRAMBytes)
+		figure("packed", h.PackedBytes)
+	}
+	figure("RAM", h.RAMBytes)
+	figure("link", h.LinkBytes)
+	return l
 }
 
 func notesOn(m tiered.ModelStatus) (notes []string) {
