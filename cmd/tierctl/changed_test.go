@@ -76,7 +76,7 @@ func TestAFileChangesDuringARun(t *testing.T) {
 		ctx, con := t.Context(), newConsole(io.Discard, io.Discard)
 		check(oneGroupAtATime.withEngine(ctx, con, path, func(e *engine) error {
 			c := newChecker(e.info.Tensors, asWritten)
-			_, err := runPasses(ctx, con, e, 2, func(lease *tiered.Lease) error {
+			_, err := runPasses(ctx, con, e, 2, func(lease weights) error {
 				return errors.Join(change(), c.check(ctx, lease))
 			})
 			return err
@@ -127,7 +127,7 @@ func TestAFileChangesUnderAClientOfServe(t *testing.T) {
 		con := newConsole(io.Discard, io.Discard)
 		check(withEngineOn(ctx, con, store, path, func(e *engine) error {
 			c := newChecker(e.info.Tensors, asWritten)
-			_, err := e.pass(ctx, con.progress("", 0), func(lease *tiered.Lease) error {
+			_, err := e.pass(ctx, con.progress("", 0), func(lease weights) error {
 				return errors.Join(change(), c.check(ctx, lease))
 			})
 			return err

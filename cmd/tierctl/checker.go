@@ -60,20 +60,20 @@ func newChecker(tensors []tiered.TensorInfo, source original) *checker {
 	return c
 }
 
-// check checks the tensors of a lease on one group, in parallel.
-func (c *checker) check(ctx context.Context, lease *tiered.Lease) error {
+// check checks the tensors of one group, in parallel.
+func (c *checker) check(ctx context.Context, group weights) error {
 	workers, ctx := errgroup.WithContext(ctx)
-	for t := range lease.Tensors() {
+	for t := range group.Tensors() {
 		buf := <-c.buffers
 		workers.Go(func() error {
 			defer func() { c.buffers <- buf }()
-			return c.checkTensor(ctx, lease, t, buf)
+			return c.checkTensor(ctx, group, t, buf)
 		})
 	}
 	return workers.Wait()
 }
 
-func (c *checker) checkTensor(ctx context.Context, lease *tiered.Lease, t tiered.Tensor, buf []byte) error {
+func (c *checker) checkTensor(ctx context.Context, group weights, t tiered.Tensor, buf []byte) error {
 	r := c.readings[t.Name]
 	if r.hash == nil {
 		r.hash = sha256.New()
@@ -84,7 +84,7 @@ func (c *checker) checkTensor(ctx context.Context, lease *tiered.Lease, t tiered
 		}
 		n := min(pieceSize, t.Bytes-off)
 		got, want := buf[:n], buf[n:2*n]
-		if err := lease.ReadAt(ctx, got, t, off); err != nil {
+		if err := group.ReadAt(ctx, got, t, off); err != nil {
 			return err
 		}
 		if err := c.original(t.Name, r.done, want); err != nil {

@@ -92,7 +92,7 @@ func demo(ctx context.Context, con *console, dev vram.Device) (r demoReport, err
 	err = flags.withStoreOn(con, []vram.Device{dev}, func(store *tiered.Store) error {
 		return withEngineOn(ctx, con, store, path, func(e *engine) (err error) {
 			c := newChecker(e.info.Tensors, source)
-			r.runReport, err = runPasses(ctx, con, e, demoPasses, func(lease *tiered.Lease) error { return c.check(ctx, lease) })
+			r.runReport, err = runPasses(ctx, con, e, demoPasses, func(w weights) error { return c.check(ctx, w) })
 			if err != nil {
 				return err
 			}

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"errors"
+	"iter"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -27,27 +28,43 @@ type replica struct {
 	stream   vram.StreamID
 	consumer *tiered.Consumer
 	passes   []pass
+	schedule *scheduled // nil if it takes leases
+	porch    porch
+}
+
+// weights are a group's tensors while they are valid: a lease, or a turn.
+type weights interface {
+	Tensors() iter.Seq[tiered.Tensor]
+	ReadAt(ctx context.Context, dst []byte, t tiered.Tensor, off int64) error
 }
 
 // withEngine opens a store, loads the model at path, and closes all after use.
 func (f *storeFlags) withEngine(ctx context.Context, con *console, path string, use func(*engine) error) error {
-	return f.withStore(con, func(store *tiered.Store) error { return withEngineOn(ctx, con, store, path, use) })
+	if f.schedule && f.trace != "" {
+		return usagef("a trace records leases, and a schedule takes none; give --trace or --schedule, not both")
+	}
+	prepare := (*engine).checkFit
+	if f.schedule {
+		prepare = func(e *engine) error { return e.makeSchedules(ctx) }
+	}
+	return f.withStore(con, func(store *tiered.Store) error { return withPrepared(ctx, con, store, path, prepare, use) })
 }
 
-// withEngineOn is withEngine for a store that is open already. The model stays in it.
-func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path string, use func(*engine) error) (err error) {
+// withEngineOn is withEngine for leases from a store that is open already. The model stays in it.
+func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path string, use func(*engine) error) error {
+	return withPrepared(ctx, con, store, path, (*engine).checkFit, use)
+}
+
+func withPrepared(ctx context.Context, con *console, store *tiered.Store, path string, prepare, use func(*engine) error) (err error) {
 	model, err := store.Load(ctx, path)
 	if err != nil {
 		return err
 	}
 	e := &engine{store: store, model: model, info: model.Info()}
 	con.warn(e.info.Warnings...)
-	if err := e.checkFit(); err != nil {
-		return err
-	}
 	defer func() {
 		for _, r := range e.replicas {
-			err = errors.Join(err, r.consumer.Close(), r.view.Device().DestroyStream(r.stream))
+			err = errors.Join(err, r.close())
 		}
 	}()
 	for _, device := range store.Devices() {
@@ -55,7 +72,17 @@ func withEngineOn(ctx context.Context, con *console, store *tiered.Store, path s
 			return err
 		}
 	}
+	if err := prepare(e); err != nil {
+		return err
+	}
 	return use(e)
+}
+
+func (r *replica) close() (err error) {
+	if r.schedule != nil {
+		err = r.schedule.Close()
+	}
+	return errors.Join(err, r.consumer.Close(), r.porch.close(), r.view.Device().DestroyStream(r.stream))
 }
 
 func (e *engine) addReplica(device string) error {
@@ -93,7 +120,7 @@ type pass struct {
 }
 
 // pass runs one on all devices at once. Its bytes are their sums, and its time is the slowest one's.
-func (e *engine) pass(ctx context.Context, bar progress, visit func(*tiered.Lease) error) (sum pass, err error) {
+func (e *engine) pass(ctx context.Context, bar progress, visit func(weights) error) (sum pass, err error) {
 	running, ctx := errgroup.WithContext(ctx)
 	for _, r := range e.replicas {
 		running.Go(func() error {
@@ -114,7 +141,10 @@ func (e *engine) pass(ctx context.Context, bar progress, visit func(*tiered.Leas
 //
 // Bytes count towards the pass that used them. The store's own counters would
 // charge what is fetched ahead for the next pass to this one.
-func (r *replica) pass(ctx context.Context, bar progress, visit func(*tiered.Lease) error) (pass, error) {
+func (r *replica) pass(ctx context.Context, bar progress, visit func(weights) error) (pass, error) {
+	if r.schedule != nil {
+		return r.schedulePass(ctx, bar, visit)
+	}
 	var p pass
 	e, dev := r.engine, r.view.Device()
 	before, start := r.view.Stats(), time.Now()

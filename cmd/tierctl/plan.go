@@ -56,6 +56,7 @@ most passes a second. With --vram in bytes it needs no GPU.`,
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, which stands for --link")
 	define(cmd, &f.experts, parseCount, "experts-per-token K", "make a pass one token that picks K experts a layer, uniformly (default every group)")
 	f.definePack(cmd, "plan for packed weights")
+	f.defineSchedule(cmd)
 	cmd.Flags().BoolVar(&f.measure, "measure", false, "measure the speeds that are not given")
 	return cmd
 }
@@ -70,9 +71,10 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	if err != nil {
 		return nil, err
 	}
+	defer model.Close()
 	con.warn(model.Warnings...)
 	r.Model, r.Bytes, r.groups = model.Name, model.Bytes, model.Groups()
-	r.Least, r.Resident, r.mixture = model.LeastBudget(), model.ResidentBudget(), model.Experts() > 0
+	r.mixture = model.Experts() > 0
 	switch {
 	case f.experts > 0 && !r.mixture:
 		con.warn("--experts-per-token has no effect on a model without routed experts")
@@ -81,27 +83,49 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	default:
 		r.ExpertsPerToken = f.experts
 	}
-	if err := r.checkLeast(r.Least); err != nil {
-		return nil, err
-	}
 
-	scenario := forecast.Scenario{VRAM: r.smallest().VRAM, RAM: r.RAM, ExpertsPerToken: r.ExpertsPerToken}
-	var each []*forecast.Forecast
-	if r.Forecast, each, err = model.Together(ctx, scenario, r.vramBudgets()); err != nil {
+	predict := r.predictLeases
+	if f.schedule {
+		predict = r.predictSchedule
+	}
+	each, err := predict(ctx, model, forecast.Scenario{VRAM: r.smallest().VRAM, RAM: r.RAM, ExpertsPerToken: r.ExpertsPerToken})
+	if err != nil {
 		return nil, err
 	}
 	r.tightest = each[slices.Index(r.each(), r.smallest())]
 	for i, d := range r.several {
 		r.Devices = append(r.Devices, devicePlan{d, each[i].Uploaded, each[i].Placement})
 	}
-	if r.QuietRAM, err = model.QuietRAM(ctx, scenario); err != nil {
-		return nil, err
-	}
 	if f.measure {
 		f.measureSpeeds(ctx, con, r, model.Files)
 	}
 	r.findLimit()
 	return r, ctx.Err()
+}
+
+// predictLeases fills in the forecast and the budgets worth knowing, and returns each device's forecast. So does predictSchedule.
+func (r *planReport) predictLeases(ctx context.Context, model *forecast.Model, s forecast.Scenario) (each []*forecast.Forecast, err error) {
+	r.Least, r.Resident = model.LeastBudget(), model.ResidentBudget()
+	if err := r.checkLeast(r.Least); err != nil {
+		return nil, err
+	}
+	if r.Forecast, each, err = model.Together(ctx, s, r.vramBudgets()); err != nil {
+		return nil, err
+	}
+	r.QuietRAM, err = model.QuietRAM(ctx, s)
+	return each, err
+}
+
+func (r *planReport) predictSchedule(ctx context.Context, model *forecast.Model, s forecast.Scenario) (each []*forecast.Forecast, err error) {
+	scheduled, err := model.Schedule()
+	if err != nil {
+		return nil, err
+	}
+	if r.Forecast, each, err = scheduled.Together(ctx, s, r.vramBudgets()); err != nil {
+		return nil, explainRefusal(err)
+	}
+	r.Least, r.Resident, r.QuietRAM = scheduled.LeastBudget(s.RAM), scheduled.ResidentBudget(s.RAM), r.LeastRAM
+	return each, nil
 }
 
 // target returns the kind of device to plan for, and puts in r the devices and budgets that a store would take.

@@ -48,6 +48,7 @@ func (r *planReport) findLimit() {
 
 func (r *planReport) render(p *page) {
 	r.setup.render(p)
+	renderSchedule(p, r.Schedule)
 	switch {
 	case r.ExpertsPerToken > 0:
 		p.linef("Pass     one token with %s a layer, under uniform routing; skewed routing moves less", count(r.ExpertsPerToken, "expert"))
@@ -129,7 +130,9 @@ func (r *planReport) renderSpeed(p *page) {
 func (r *planReport) renderBudgets(p *page) {
 	tier, flag, _ := r.top()
 	p.linef("%-8s %s %s is the least that works; at %s nothing streams", tier, flag, size.FormatUp(r.Least), size.FormatUp(r.Resident))
-	if r.Device != "none" && r.QuietRAM > 0 {
+	if r.Schedule != nil && r.QuietRAM > 0 {
+		p.linef("RAM      --ram %s is enough, with this VRAM", size.FormatUp(r.QuietRAM))
+	} else if r.Device != "none" && r.QuietRAM > 0 {
 		p.linef("RAM      at --ram %s the disk falls silent, with this VRAM", size.FormatUp(r.QuietRAM))
 	}
 }

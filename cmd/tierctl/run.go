@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strconv"
 	"time"
 
@@ -43,12 +44,16 @@ Several devices each make every pass, at the same time. Bytes are their sums.`,
 					web.Enter(monitor.Ready)
 				}
 				e.compute = compute
-				r, err = runPasses(cmd.Context(), con, e, passes, func(*tiered.Lease) error { return nil })
+				r, err = runPasses(cmd.Context(), con, e, passes, func(weights) error { return nil })
 				if err != nil {
 					return err
 				}
 				steady := r.Passes[min(warmPasses, passes):]
-				r.Verdict = judge(len(steady), total(steady).Seconds, meanDevice(r.Stats.Sub(r.warm), len(e.replicas)), compute*time.Duration(r.groups))
+				seconds, figures := total(steady).Seconds, r.Stats.Sub(r.warm)
+				if flags.schedule {
+					figures = timeLink(figures, r.Stats, time.Duration(seconds*1e9)*time.Duration(len(e.replicas)))
+				}
+				r.Verdict = judge(len(steady), seconds, meanDevice(figures, len(e.replicas)), compute*time.Duration(r.groups))
 				if err := r.Verdict.advise(cmd.Context(), args[0], e.store.Device().Info(), &flags, r.setup); err != nil {
 					con.warn(fmt.Sprintf("cannot tell what more memory would buy: %v", err))
 				}
@@ -61,6 +66,7 @@ Several devices each make every pass, at the same time. Bytes are their sums.`,
 		},
 	}
 	flags.define(cmd)
+	flags.defineSchedule(cmd)
 	define(cmd, &passes, parseCount, "passes N", "how many times to go through the model (default 5)")
 	define(cmd, &compute, parseDuration, "compute DURATION", "device time to spend on each group, such as 2ms (default none)")
 	defineMetrics(cmd, &metrics)
@@ -75,6 +81,8 @@ type runReport struct {
 	Stats   stats.Snapshot `json:"stats"`
 	Verdict *verdict       `json:"verdict,omitempty"`
 	Devices []deviceRun    `json:"devices,omitempty"`
+	// Schedule is that of the device with least VRAM.
+	Schedule *tiered.HoldingStatus `json:"schedule,omitempty"`
 
 	warm stats.Snapshot // as the steady passes began
 }
@@ -86,7 +94,7 @@ type deviceRun struct {
 	Stats  stats.Snapshot `json:"stats"`
 }
 
-func runPasses(ctx context.Context, con *console, e *engine, passes int, visit func(*tiered.Lease) error) (runReport, error) {
+func runPasses(ctx context.Context, con *console, e *engine, passes int, visit func(weights) error) (runReport, error) {
 	r := runReport{setup: e.setup()}
 	bar := con.progress("streaming on "+r.Device, int64(passes*len(e.replicas))*r.Bytes)
 	defer bar.end()
@@ -100,6 +108,9 @@ func runPasses(ctx context.Context, con *console, e *engine, passes int, visit f
 		}
 	}
 	r.Stats = e.store.Stats()
+	if s := e.replicas[slices.Index(r.each(), r.smallest())].schedule; s != nil {
+		r.Schedule = new(s.Status())
+	}
 	for i, d := range r.several {
 		r.Devices = append(r.Devices, deviceRun{d, e.replicas[i].passes, e.replicas[i].view.Stats()})
 	}
@@ -108,6 +119,7 @@ func runPasses(ctx context.Context, con *console, e *engine, passes int, visit f
 
 func (r runReport) render(p *page) {
 	r.setup.render(p)
+	renderSchedule(p, r.Schedule)
 	renderPasses(p, r.Passes)
 	r.renderDevices(p)
 	r.renderTiers(p)

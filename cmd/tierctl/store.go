@@ -27,6 +27,7 @@ type storeFlags struct {
 	reads       nvme.Mode
 	cache       cacheFlags
 	pack        bool
+	schedule    bool // for commands that call defineSchedule
 	simLink     int64
 	trace       string
 	logEvery    time.Duration // for commands that call defineLogStats

@@ -107,6 +107,15 @@ func (v *verdict) advise(ctx context.Context, path string, device vram.Info, fla
 	if err != nil {
 		return err
 	}
+	defer model.Close()
+	together, resident := model.Together, model.ResidentBudget()
+	if flags.schedule {
+		scheduled, err := model.Schedule()
+		if err != nil {
+			return err
+		}
+		together, resident = scheduled.Together, scheduled.ResidentBudget(s.RAM)
+	}
 	now := forecast.Scenario{VRAM: s.smallest().VRAM, RAM: s.RAM}
 	try := func(flag string, budget int64) error {
 		scenario, budgets := now, s.vramBudgets()
@@ -115,7 +124,7 @@ func (v *verdict) advise(ctx context.Context, path string, device vram.Info, fla
 		} else {
 			scenario.RAM = budget
 		}
-		f, _, err := model.Together(ctx, scenario, budgets)
+		f, _, err := together(ctx, scenario, budgets)
 		if err == nil {
 			link, disk := f.Seconds(v.speeds)
 			v.Upgrades = append(v.Upgrades, upgrade{flag, budget, f.Traffic, max(v.Busy.Compute, link, disk)})
@@ -132,7 +141,6 @@ func (v *verdict) advise(ctx context.Context, path string, device vram.Info, fla
 		}
 	}
 	_, flag, budget := s.top()
-	resident := model.ResidentBudget()
 	if budget >= resident {
 		return nil
 	}

@@ -14,7 +14,6 @@ import (
 	"github.com/tierstore/tierstore/internal/origin/remote"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/text"
-	"github.com/tierstore/tierstore/tiered"
 )
 
 func verifyCommand(con *console) *cobra.Command {
@@ -56,6 +55,7 @@ With --json it lists each tensor's SHA-256.`,
 		},
 	}
 	flags.define(cmd)
+	flags.defineSchedule(cmd)
 	return cmd
 }
 
@@ -71,7 +71,7 @@ func verify(ctx context.Context, con *console, e *engine, source original) (veri
 	defer bar.end()
 	for _, replica := range e.replicas {
 		c := newChecker(e.info.Tensors, source)
-		p, err := replica.pass(ctx, bar, func(lease *tiered.Lease) error { return c.check(ctx, lease) })
+		p, err := replica.pass(ctx, bar, func(w weights) error { return c.check(ctx, w) })
 		if err != nil {
 			return r, fmt.Errorf("verifying on %s: %w", replica.view.Devices()[0], err)
 		}

@@ -62,3 +62,18 @@ func Estimate(tensors []checkpoint.Tensor) float64 {
 	}
 	return 1 - packed/all*(1-typicalShare)
 }
+
+// EstimateParcels returns the likely sizes of the tensors' parcels, of at most so many bytes, or nil if packing would not gain.
+func EstimateParcels(tensors []checkpoint.Tensor, maxParcel int64) []int64 {
+	share := Estimate(tensors)
+	if share > worthwhile {
+		return nil
+	}
+	var raw int64
+	for _, t := range tensors {
+		raw += t.Bytes
+	}
+	packed := int64(share * float64(raw))
+	n := ceilDiv(packed, maxParcel)
+	return slices.Repeat([]int64{roundUp(packed/n, parcelAlignment)}, int(n))
+}

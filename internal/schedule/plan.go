@@ -28,6 +28,27 @@ const (
 // ParcelFor returns the most that one copy of packed bytes carries, in a schedule of so many bytes.
 func ParcelFor(top int64) int64 { return min(max(top/64, minParcel), maxParcel) }
 
+// Slack returns the RAM that a schedule of so many groups may take beyond its plan's, since each piece is rounded up to pages.
+func Slack(groups int) int64 { return int64(groups+1) * ramcache.Cost(1) }
+
+// BudgetFor returns what a schedule of so many groups is planned with, given the room in each tier.
+func BudgetFor(top, ram int64, groups int) prefetch.Budget {
+	return prefetch.Budget{Top: top, RAM: max(ram-Slack(groups), 0)}
+}
+
+// FitsRaw reports whether the steps have no need of packing.
+func FitsRaw(steps []prefetch.Step, top int64) bool {
+	for _, step := range steps {
+		top -= step.Bytes + layout.Alignment
+	}
+	return top >= 0
+}
+
+// TooLargeForRAM refuses a schedule of so many groups, with which RAM would have to keep so many bytes.
+func TooLargeForRAM(what string, budget, kept int64, groups int) error {
+	return errs.TooLarge(what, "RAM", budget, host.LeastRAM(kept+Slack(groups)), "raise the VRAM budget, or use leases, which can read from disk")
+}
+
 // plan decides where each group lives, and chooses its piece. places are by group.
 func (s *Schedule) plan(ctx context.Context) (plan prefetch.Schedule, places []prefetch.Place, err error) {
 	top, tooLarge, err := s.model.Room(s.Limit, s.Yields)
@@ -39,14 +60,12 @@ func (s *Schedule) plan(ctx context.Context) (plan prefetch.Schedule, places []p
 		return plan, nil, err
 	}
 	steps, stepOf := s.stepsOf(raw, packed)
-	// Each piece is rounded up to pages in RAM, which the plan knows nothing of.
-	pages := int64(len(s.Groups)+1) * ramcache.Cost(1)
 	all := slices.DeleteFunc(slices.Concat(raw, packed), func(p *host.Piece) bool { return p == nil })
-	budget := prefetch.Budget{Top: top, RAM: max(s.shelf.Room(all)-pages, 0)}
+	budget := BudgetFor(top, s.shelf.Room(all), len(s.Groups))
 	plan, fits := prefetch.PlanSchedule(steps, budget, s.speeds())
 	if !fits && plan.Top <= top && !s.port.Info().Integrated {
 		seen := s.port.Counters.Snapshot()
-		return plan, nil, errs.TooLarge(s.String(), "RAM", seen.RAMBudget, host.LeastRAM(seen.RAMLeased+plan.RAM+pages), "raise the VRAM budget, or use leases, which can read from disk")
+		return plan, nil, TooLargeForRAM(s.String(), seen.RAMBudget, seen.RAMLeased+plan.RAM, len(s.Groups))
 	} else if !fits {
 		return plan, nil, tooLarge(s.String(), s.leastTop(steps, budget.RAM))
 	}
@@ -70,15 +89,15 @@ func (s *Schedule) plan(ctx context.Context) (plan prefetch.Schedule, places []p
 // pieces returns each group raw and, where that gains and may be needed, packed.
 func (s *Schedule) pieces(ctx context.Context, top int64) (raw, packed []*host.Piece, err error) {
 	_, tenancy := s.model.Host()
-	var bytes int64
+	var steps []prefetch.Step
 	for i := range s.Groups {
 		g := &s.Groups[i]
 		g.extents = g.Alone(s.model.Manifest().Tensors)
-		raw, bytes = append(raw, tenancy.Raw(g.extents)), bytes+g.extents.Len()+layout.Alignment
+		raw, steps = append(raw, tenancy.Raw(g.extents)), append(steps, prefetch.Step{Bytes: g.extents.Len()})
 	}
 	packed = make([]*host.Piece, len(raw))
 	packing, complete := tenancy.Packing()
-	if !packing || bytes <= top {
+	if !packing || FitsRaw(steps, top) {
 		return raw, packed, nil
 	}
 	if !complete && s.Yields {

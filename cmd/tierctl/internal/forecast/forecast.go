@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/tierstore/tierstore/prefetch"
+	"github.com/tierstore/tierstore/tiered"
 )
 
 // Scenario is a pair of budgets and what a pass is.
@@ -67,6 +68,10 @@ type Forecast struct {
 	Traffic
 	Placement Placement `json:"placement"`
 	Groups    []Group   `json:"groups"`
+
+	// Of a schedule: what it holds, on the device with least VRAM, and the RAM budget that all of them need.
+	Schedule *tiered.HoldingStatus `json:"schedule,omitempty"`
+	LeastRAM int64                 `json:"-"`
 
 	busiestLink int64 // of Uploaded, what one device takes at most
 	routedRead  int64 // of Read, what depends on a token's choice of experts

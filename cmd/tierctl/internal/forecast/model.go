@@ -5,24 +5,28 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/declare"
 	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/internal/origin/remote"
+	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/vram"
 )
 
-// Model is a checkpoint laid out for a device. It holds no file open.
+// Model is a checkpoint laid out for a device.
 type Model struct {
 	Name     string
 	Bytes    int64
 	Files    []string
 	Warnings []string
 
-	device vram.Info
-	layout *layout.Layout
-	steps  []step
+	device  vram.Info
+	tensors []checkpoint.Tensor
+	layout  *layout.Layout
+	packs   *pack.Set // nil without packing
+	steps   []step
 	// packedShare is what packing leaves of the bytes, or zero without packing.
 	packedShare float64
 }
@@ -41,22 +45,31 @@ func Open(ctx context.Context, path string, device vram.Info, cache nvme.CacheOp
 	if err != nil {
 		return nil, err
 	}
-	m := &Model{Name: ckpt.Name, Warnings: ckpt.Warnings, device: device}
+	m := &Model{Name: ckpt.Name, Warnings: ckpt.Warnings, device: device, tensors: ckpt.Tensors}
 	groups, err := layout.Derive(ckpt.Tensors)
 	if packed {
-		m.packedShare = packedShare(ctx, nvme.NewCache(cache, stats.New(nil)), ckpt.Tensors, files)
+		m.packs = openPacks(ctx, nvme.NewCache(cache, stats.New(nil)), ckpt.Tensors, files)
+		m.packedShare = packedShare(m.packs, ckpt.Tensors)
 	}
 	for _, f := range files {
 		m.Files, err = append(m.Files, f.Name()), errors.Join(err, f.Close())
 	}
 	if err != nil {
-		return nil, err
+		return nil, errors.Join(err, m.Close())
 	}
 	for i := range ckpt.Tensors {
 		m.Bytes += ckpt.Tensors[i].Bytes
 	}
 	m.layout, m.steps = layout.New(ckpt.Tensors, groups, device.Granule), stepsOf(groups)
 	return m, nil
+}
+
+// Close lets go of the packed form in the cache folder.
+func (m *Model) Close() error {
+	if m.packs == nil {
+		return nil
+	}
+	return m.packs.Close()
 }
 
 func stepsOf(groups []layout.Group) (steps []step) {

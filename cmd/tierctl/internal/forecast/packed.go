@@ -11,13 +11,16 @@ import (
 	"github.com/tierstore/tierstore/nvme"
 )
 
-func packedShare(ctx context.Context, cache *nvme.Cache, tensors []checkpoint.Tensor, files []remote.Source) float64 {
+// openPacks is for the sizes alone, which outlast the files.
+func openPacks(ctx context.Context, cache *nvme.Cache, tensors []checkpoint.Tensor, files []remote.Source) *pack.Set {
 	sources := make([]pack.File, len(files))
 	for i, f := range files {
 		sources[i] = f
 	}
-	set := pack.Open(ctx, cache, tensors, sources)
-	defer set.Close()
+	return pack.Open(ctx, cache, tensors, sources)
+}
+
+func packedShare(set *pack.Set, tensors []checkpoint.Tensor) float64 {
 	if r := set.Report(); set.Complete() && r.Bytes > 0 {
 		return float64(r.PackedBytes) / float64(r.Bytes)
 	}

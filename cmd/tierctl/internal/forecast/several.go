@@ -23,6 +23,10 @@ func (m *Model) Together(ctx context.Context, s Scenario, budgets []int64) (sum 
 		}
 		each = append(each, f)
 	}
+	return sumOf(each, budgets), each, nil
+}
+
+func sumOf(each []*Forecast, budgets []int64) *Forecast {
 	least := slices.Index(budgets, slices.Min(budgets))
 	total := *each[least]
 	total.Groups = slices.Clone(total.Groups)
@@ -38,7 +42,7 @@ func (m *Model) Together(ctx context.Context, s Scenario, budgets []int64) (sum 
 			total.Groups[g].VRAM += f.Groups[g].VRAM
 		}
 	}
-	return &total, each, nil
+	return &total
 }
 
 // Seconds returns how long a pass keeps the busiest link and the disk busy, or zero for an unknown speed.
