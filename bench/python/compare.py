@@ -31,6 +31,7 @@ from typing import Any
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import experts
+import graphs
 import loading
 import offload
 import sharing
@@ -60,6 +61,8 @@ PARTS: dict[str, Callable[[Setup], Iterator[dict[str, Any]]]] = {
     "warm": loading.warm,
     "cold": loading.cold,
     "offload": offload.compare,
+    "graphs": graphs.compare,
+    "compiled": graphs.compiled,
     "experts": experts.compare,
     "socket": sharing.compare,
     "swap": swap.compare,  # last, since the disk stays busy with its copies

@@ -38,18 +38,24 @@ class Decoder:
         self.model, self.tokens, self._device = model, setup.tokens(tokens), setup.device
         self.logits: list[torch.Tensor] = []
         self.uploads: list[float] = []  # bytes a token, in each round
-        self._input, self._cache = torch.tensor(PROMPT, device=self._device), None
+        self._input, self._cache = torch.tensor(PROMPT, device=self._device), self._new_cache()
         self._random = torch.Generator(self._device).manual_seed(0)
         self._steps(1 + setup.tokens(warm_up))
+
+    def _new_cache(self) -> Any:
+        return None
+
+    def _forward(self) -> torch.Tensor:
+        out = self.model(self._input, past_key_values=self._cache, use_cache=True)
+        self._cache = out.past_key_values
+        return out.logits[0, -1]
 
     @torch.inference_mode()
     def _steps(self, count: int) -> None:
         for _ in range(count):
-            out = self.model(self._input, past_key_values=self._cache, use_cache=True)
-            self.logits.append(out.logits[0, -1])
-            self._input = torch.randint(out.logits.shape[-1], (1, 1), generator=self._random, device=self._device)
-            self._cache = out.past_key_values
-            out.logits[0, -1].argmax().item()  # as a server would, to send it
+            self.logits.append(logits := self._forward())
+            self._input = torch.randint(len(logits), (1, 1), generator=self._random, device=self._device)
+            logits.argmax().item()  # as a server would, to send it
 
     def speed(self) -> float:
         """Return tokens a second."""
@@ -74,6 +80,26 @@ class Decoder:
         reference._steps(len(self.logits) - len(reference.logits))
         pairs = zip(self.logits, reference.logits, strict=False)
         return [float((got.float() - want.float()).norm() / want.float().norm()) for got, want in pairs]
+
+
+class GraphDecoder(Decoder):
+    """Captures its third step, and replays that. A dry run has no graphs."""
+
+    _graph: torch.cuda.CUDAGraph | None = None
+
+    def _new_cache(self) -> Any:
+        return transformers.StaticCache(self.model.config, max_cache_len=256)
+
+    def _forward(self) -> torch.Tensor:
+        if len(self.logits) < 2 or not self._input.is_cuda:
+            return super()._forward()
+        if self._graph is None:
+            self._graph, self._token = torch.cuda.CUDAGraph(), self._input
+            with torch.cuda.graph(self._graph):
+                self._output = super()._forward()
+        self._token.copy_(self._input)
+        self._graph.replay()
+        return self._output.clone()
 
 
 def check(result: Comparison, decoders: dict[str, Decoder], reference: Decoder, tolerance: float = 0) -> None:

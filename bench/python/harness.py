@@ -71,6 +71,10 @@ class Setup:
         """Return the options of a store whose top tier has the budget."""
         return {"device": self.device, "vram" if self.on_gpu else "ram": budget}
 
+    def vram_options(self, budget: int) -> dict[str, Any]:
+        """Return the options of a store that has VRAM, which a dry run simulates."""
+        return {"device": self.device if self.on_gpu else "sim", "vram": budget}
+
     def tokens(self, count: int) -> int:
         return min(count, 2) if self.quick else count
 

@@ -8,6 +8,7 @@ from typing import Any
 
 RAW, PACKED = "tierstore", "tierstore, packed"
 LINK, DISK, LIMIT = "the link", "the disk", "ideal for raw bytes"
+RESIDENT = "all in VRAM"
 ACCELERATE, OVERLAP = "accelerate, CPU", "hand-written overlap"
 
 

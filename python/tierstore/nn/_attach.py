@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
@@ -36,6 +37,9 @@ def attach(
     vram: int | str | None = None,
     ram: int | str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    pack: bool = False,
+    socket: str | os.PathLike[str] | bool | None = None,
+    graphs: bool = False,
 ) -> M:
     """Stream a module's parameters through a store, and return the module.
 
@@ -45,31 +49,33 @@ def attach(
 
     Without `store`, one is opened from the other arguments, and closed with the module.
     With it, `device` chooses among the store's devices.
+    With `graphs`, the module can be captured in CUDA graphs, and keeps its memory until it sleeps or is closed.
     A module that is refused is left as it was.
     """
     if checkpoint is not None and key is not None:
         raise ArgumentError("key= names published weights: pass a checkpoint or a key, not both")
     if any(isinstance(parameter, Placeholder) for parameter in module.parameters()):
         raise ArgumentError(f"{type(module).__name__} is attached already: build another")
-    owned, before = store is None, dict(module.named_parameters())
+    before = dict(module.named_parameters())
+    how = {"owns_store": store is None, "graphs": graphs}
     with (
-        opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir) as store,
+        opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None, socket=socket or None) as store,
         torch.inference_mode(False),
         restored_on_failure(module),
     ):
         if checkpoint is not None:
             path = os.fsdecode(encode_path(checkpoint))
-            _attach_checkpoint(module, path if is_url(path) else os.path.abspath(path), store, owned)
+            _attach_checkpoint(module, path if is_url(path) else os.path.abspath(path), store, how)
         elif key is not None and all(parameter.is_meta for parameter in module.parameters()):
-            _attach_published(module, key, store, owned)
+            _attach_published(module, key, store, how)
         else:
-            _publish(module, key, store, owned)
+            _publish(module, key, store, how)
             return module  # the old parameters have the right values
     redirect(before, module)
     return module
 
 
-def _attach_checkpoint(module: nn.Module, path: str, store: Store, owned: bool) -> None:
+def _attach_checkpoint(module: nn.Module, path: str, store: Store, how: Mapping[str, bool]) -> None:
     with store.load(path) as files:
         trace, origin = Trace(files), Checkpoint(store, path, files.info.version)
         if transformers.owns(module):
@@ -78,10 +84,10 @@ def _attach_checkpoint(module: nn.Module, path: str, store: Store, owned: bool) 
             load_module(module, trace, path, timm.compute_buffers)
         recipes = settle(module)
         trace.finish(origin.files)
-    bind(module, recipes, store, origin, origin.serve, owns_store=owned)
+    bind(module, recipes, store, origin, origin.serve, **how)
 
 
-def _attach_published(module: nn.Module, key: str, store: Store, owned: bool) -> None:
+def _attach_published(module: nn.Module, key: str, store: Store, how: Mapping[str, bool]) -> None:
     origin = Published(store, key, {})
     with origin.open() as files:
         trace = Trace(files)
@@ -94,10 +100,10 @@ def _attach_published(module: nn.Module, key: str, store: Store, owned: bool) ->
             raise unbound(f"the entry {key!r}", [f"{name} is not {recipe.dtype} there"])
         return recipe
 
-    bind(module, recipes, store, origin, serve, owns_store=owned)
+    bind(module, recipes, store, origin, serve, **how)
 
 
-def _publish(module: nn.Module, key: str | None, store: Store, owned: bool) -> None:
+def _publish(module: nn.Module, key: str | None, store: Store, how: Mapping[str, bool]) -> None:
     tensors = tensors_of(module)
     if empty := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
         raise ArgumentError(
@@ -110,4 +116,4 @@ def _publish(module: nn.Module, key: str | None, store: Store, owned: bool) -> N
         if parameter.nbytes
     }
     origin = Published(store, key, tensors)
-    bind(module, recipes, store, origin, lambda _, recipe, __: recipe, owns_store=owned)
+    bind(module, recipes, store, origin, lambda _, recipe, __: recipe, **how)

@@ -60,6 +60,7 @@ def bind(
     *,
     owns_store: bool,
     route: bool = True,
+    graphs: bool = False,
 ) -> None:
     """Stream the parameters that have a recipe, which is found by their id.
 
@@ -104,6 +105,7 @@ def bind(
             survey(root, dense),
             {binding.weight: binding for binding in bindings.values()},
             [group for mixture in mixtures.values() for group in mixture.groups()],
+            graphs,
         )
     except BaseException:
         lender.close()
@@ -119,7 +121,7 @@ def bind(
     for library in libraries:
         for module in root.modules():
             library.install(module, controls)
-    vars(root)["tierstore"] = Handle(lender, owns_store)
+    vars(root)["tierstore"] = Handle(lender, streamer, owns_store)
 
 
 def _warn_of_whole_layers(root: nn.Module, routed: Container[str]) -> None:

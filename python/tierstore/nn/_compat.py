@@ -30,6 +30,8 @@ def _require(name: str, owner: object = torch) -> Any:
 
 
 tree_leaves: Callable[[Any], list[Any]] = _require("utils._pytree.tree_leaves")
+tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _require("utils._pytree.tree_flatten")
+tree_unflatten: Callable[[list[Any], Any], Any] = _require("utils._pytree.tree_unflatten")
 tree_map_only: Callable[[Any, Callable[[Any], Any], Any], Any] = _require("utils._pytree.tree_map_only")
 
 # For subclasses of Tensor that have no memory, and see operators only in `__torch_dispatch__`.
@@ -62,6 +64,8 @@ forbid_access: Callable[[int, str], None] | None = getattr(torch._C, "_set_stora
 forbid_writes: Callable[[torch.Tensor], None]
 if forbid_access is None:
     forbid_writes = _require("_C._set_throw_on_mutable_data_ptr")
+else:
+    allow_access: Callable[[int], None] = _require("_C._clear_storage_data_ptr_access_error_msg")
 
 
 def _check_members() -> None:

@@ -26,6 +26,7 @@ def from_pretrained(
     ram: int | str | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     pack: bool = False,
+    graphs: bool = False,
     socket: str | os.PathLike[str] | bool | None = None,
     store: Store | None = None,
     dtype: str | torch.dtype | None = None,
@@ -39,6 +40,8 @@ def from_pretrained(
     closed with the model. `model_class` is a model's class or an auto class; the default is the class
     that saved the checkpoint. Other options go to transformers. The model's `tierstore` attribute is a
     `Handle`. With `store`, `device` chooses among the store's devices.
+
+    With `graphs`, the model can be captured in CUDA graphs, and keeps its memory until it sleeps or is closed.
     """
     name = os.path.expanduser(os.fsdecode(encode_path(path)))
     route = options.get("experts_implementation") in (None, IMPLEMENTATION)
@@ -65,5 +68,5 @@ def from_pretrained(
             loading.close()
         if version:
             model.name_or_path = model.config.name_or_path = name
-        bind(model, recipes, store, origin, origin.serve, owns_store=owned, route=route)
+        bind(model, recipes, store, origin, origin.serve, owns_store=owned, route=route, graphs=graphs)
     return result

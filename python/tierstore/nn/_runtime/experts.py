@@ -22,7 +22,8 @@ from ..._torch import borrow
 from .._compat import tree_leaves, tree_map_only
 from .cleanup import ensure
 from .guards import Method
-from .lender import NO_ROOM, Hold, Lender
+from .hold import LeaseHold
+from .lender import NO_ROOM, Lender
 from .streamer import Streamer
 from .swap import Binding
 from .weight import starts
@@ -75,7 +76,7 @@ class Mixture:
         self._products: dict[int, torch.Tensor] = {}  # by stack, with the rows of the waves so far
         self._depth = 0  # how many leases are held outside it
         self._wave: list[int] = []
-        self._hold: Hold | None = None
+        self._hold: LeaseHold | None = None
         self._located: tuple[Lease, dict[int, list[int]]] | None = None
 
     def groups(self) -> list[Group]:

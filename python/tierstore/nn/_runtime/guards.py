@@ -59,7 +59,7 @@ def _train(module: nn.Module, mode: bool = True) -> nn.Module:
 
 def _apply(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
     """Let `to` and its like through only where they would change nothing."""
-    kinds = {(p.dtype, p.device) for p in module.parameters() if isinstance(p, Placeholder)}
+    kinds = {(p.dtype, p.device) for p in module.parameters() if isinstance(p, Placeholder) or "weight_name" in vars(p)}
     for dtype, device in kinds:
         probe = torch.empty(0, dtype=dtype, device=device)
         if (changed := change(probe)) is not probe:

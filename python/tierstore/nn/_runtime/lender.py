@@ -7,7 +7,6 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -16,23 +15,14 @@ from ... import BusyError, ClosedError, DamagedError, Group, Lease, Model, Selec
 from ..._torch import torch_device
 from .._convert.origin import Origin
 from .cleanup import ensure
+from .hold import Hold, LeaseHold
 from .plan import Plan
 from .swap import Swap, Unit
-from .weight import Loan, Weight, starts
+from .weight import Loan, Weight
 
 T = TypeVar("T")
 
 NO_ROOM = (TooLargeError, BusyError)
-
-
-@dataclass
-class Hold:
-    """A lease, and what it takes to get it again."""
-
-    groups: Sequence[str]
-    lease: Lease
-    model: Model
-    swap: Swap | None = None  # while the modules have its loans
 
 
 class Lender:
@@ -49,6 +39,9 @@ class Lender:
         self.is_entered: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self._holds: list[Hold] = []
         self.shows_whole = False  # whether the modules have all their weights
+        self.misuses = 0  # how many calls have kept a weight, or written to one
+        self.out_of_turn = 0  # how often a placeholder was read in a schedule's pass
+        self.on_read: Callable[[Weight], None] | None = None
         self._origin = origin
         self._layout: tuple[Plan, Sequence[Group]] = (Plan(), ())
         self._selections: dict[Sequence[str], Selection] = {}
@@ -118,20 +111,30 @@ class Lender:
         """Return what to give `release`, to end the leases that are taken from now on."""
         return len(self._holds)
 
-    def hold(self, groups: tuple[str, ...], experts: bool = False) -> Hold:
+    def push(self, hold: Hold) -> Hold:
+        """Keep a hold until `release`."""
+        self._holds.append(hold)
+        return hold
+
+    def hold(self, groups: tuple[str, ...], experts: bool = False) -> LeaseHold:
         """Lease groups until `release`, rebuilding a damaged entry if one is in the way."""
+        if self._holds and not isinstance(self._holds[0], LeaseHold):
+            self.out_of_turn += 1
+            raise BusyError("the pass of a schedule has the room")  # and a lease would wait for it to end
         self._refresh()
         try:
             try:
-                self._holds.append(Hold(groups, self._acquire(groups, experts), self.model))
+                hold = LeaseHold(groups, self._acquire(groups, experts), self.model, self._layout[0].members)
             except DamagedError:
                 self.open(*self._layout)
-                self._holds.append(Hold(groups, self._acquire(groups, experts), self.model))
+                hold = LeaseHold(groups, self._acquire(groups, experts), self.model, self._layout[0].members)
+            self._holds.append(hold)
         except BaseException as error:
             # A lease on its way to the stack would live as long as the traceback, which a notebook keeps.
+            hold = None  # type: ignore[assignment]
             traceback.clear_frames(error.__traceback__)
             raise
-        return self._holds[-1]
+        return hold
 
     def release(self, depth: int) -> None:
         """End all leases but the first `depth`."""
@@ -139,15 +142,18 @@ class Lender:
             hold = self._holds[-1]
             if hold.swap:
                 self._end_swap(hold, hold.swap, hold.swap.end())
-            hold.lease.release()
+            hold.end()
             self._holds.pop()
         self._retire()
 
-    def show(self, hold: Hold, unit: Unit) -> None:
-        """Put a lease's tensors in place of the unit's placeholders, until `hide` or `release`."""
-        if any(other.swap for other in self._holds):  # one unit calls another, and may share weights with it
+    def show(self, hold: Hold, unit: Unit, apart: bool = False) -> None:
+        """Put a hold's tensors in place of the unit's placeholders, until `hide` or `release`.
+
+        A unit that is `apart` shares no weight with any that is shown.
+        """
+        if not apart and any(other.swap for other in self._holds):  # one unit calls another, and may share weights with it
             self._lend(hold)
-            hold.swap = Swap([binding for binding in unit.bindings if not self._is_shown(binding.weight)])
+            hold.swap = Swap([binding for binding in unit.bindings if not self.is_shown(binding.weight)])
         else:
             if unit.swap is None:
                 self._lend(hold)
@@ -167,14 +173,16 @@ class Lender:
 
     def read(self, weight: Weight) -> torch.Tensor:
         """Return a weight's values, good until `release`. They are a copy, if there is no room to lease them."""
-        usable = self._is_shown(weight)
-        if not usable:
+        if self.on_read:
+            self.on_read(weight)
+        loan = self._shown_loan(weight)
+        if loan is None:
             self._refresh()  # which may rename its group
             if weight.group is not None:
                 with contextlib.suppress(*NO_ROOM):
                     self._lend(self.hold((weight.group,)))
-                    usable = True
-        return weight.loan.tensor.detach() if usable and weight.loan else self.copy(weight, self.device)
+                    loan = weight.loan
+        return loan.tensor.detach() if loan else self.copy(weight, self.device)
 
     def copy(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """Read a weight from its files into memory of its own."""
@@ -193,28 +201,32 @@ class Lender:
         if self._stale:
             self.open(*self._layout)
 
-    def _is_shown(self, weight: Weight) -> bool:
-        return any(hold.swap and weight in hold.swap.loans for hold in self._holds)
+    def is_shown(self, weight: Weight) -> bool:
+        return self._shown_loan(weight) is not None
+
+    def _shown_loan(self, weight: Weight) -> Loan | None:
+        for hold in self._holds:
+            if hold.swap and (loan := hold.swap.loans.get(weight)):
+                return loan
+        return None
 
     def _lend(self, hold: Hold) -> None:
-        """Point the loans of a lease's weights at its memory."""
-        members = self._layout[0].members
-        weights = [weight for group in hold.groups for weight in members[group]]
-        counts = [len(weight.parts()) for weight in weights]
-        for weight, address in zip(weights, starts(hold.lease.addresses(), counts), strict=True):
-            if (weight.loan is None or weight.loan.address != address) and not self._is_shown(weight):
+        """Point the loans of a hold's weights at its memory."""
+        for weight, address in hold.addresses():
+            if (weight.loan is None or weight.loan.address != address) and not self.is_shown(weight):
                 weight.loan = Loan(weight, self.store, address)
 
     def _end_swap(self, hold: Hold, swap: Swap, misused: list[Weight]) -> None:
         """End the loans that were misused. Memory that was written to is never leased again."""
         self.shows_whole = False
         if misused:
+            self.misuses += 1
             self._forget_swaps()
         for weight in misused:
             loan = swap.loans[weight]
-            self._stale |= loan.was_written()
+            self._stale |= loan.was_written() and not hold.mend()
             weight.loan = None
-            loan.revoke(hold.lease)
+            loan.revoke(hold.keeper)
         hold.swap = None
 
     def _forget_swaps(self) -> None:
@@ -231,23 +243,24 @@ class Lender:
                 selection = self._selections[groups] = self.model.select(*groups)
             return selection.acquire()
         except BusyError:
-            if not self._holds or any(hold.model is not self.model for hold in self._holds):
+            holds = [hold for hold in self._holds if isinstance(hold, LeaseHold) and hold.model is self.model]
+            if not holds or len(holds) < len(self._holds):
                 raise
-            return self._step_aside(groups)
+            return self._step_aside(holds, groups)
 
-    def _step_aside(self, groups: tuple[str, ...]) -> Lease:
+    def _step_aside(self, holds: list[LeaseHold], groups: tuple[str, ...]) -> Lease:
         """Let go of what is held and ask for everything at once, which cannot deadlock.
 
         Only dense groups are held while more is asked for, and they come back where they were.
         """
-        everything = dict.fromkeys([*(g for hold in self._holds for g in hold.groups), *groups])
-        for hold in self._holds:
+        everything = dict.fromkeys([*(g for hold in holds for g in hold.groups), *groups])
+        for hold in holds:
             hold.lease.release()
         with contextlib.ExitStack() as together:
             try:
                 together.enter_context(self.model.acquire(*everything))
             finally:
-                for hold in self._holds:
+                for hold in holds:
                     hold.lease = self.model.acquire(*hold.groups)
             return self.model.acquire(*groups)
 

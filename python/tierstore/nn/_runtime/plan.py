@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -31,6 +31,11 @@ class Node:
     @property
     def nbytes(self) -> int:
         return sum(weight.nbytes for weight in self.weights)
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
 
 
 def survey(module: nn.Module, dense: Mapping[int, Weight], path: str = "", is_layer: bool = False) -> Node:

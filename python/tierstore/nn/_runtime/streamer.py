@@ -1,21 +1,25 @@
-"""Leases around a module's calls."""
+"""Leases, or the turns of a schedule, around a module's calls."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import nn
 
-from ... import Group, TooLargeError
-from .._compat import tree_map_only
+from ... import Group, TooLargeError, UnsupportedError
+from .._compat import forbid_access, tree_map_only
 from .cleanup import ensure
 from .guards import Override
-from .lender import Hold, Lender
+from .hold import Hold
+from .lender import Lender
 from .plan import Node, Plan, make_plan
+from .resident import Resident
+from .scheduler import Scheduler
 from .swap import Binding, Unit
 from .training import bar_backward
 from .weight import Weight
@@ -28,13 +32,15 @@ class Streamer:
     """
 
     def __init__(
-        self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], experts: Sequence[Group]
+        self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], experts: Sequence[Group], graphs: bool
     ) -> None:
         self._lender, self._root, self._bindings, self._experts = lender, root, bindings, experts
         self._nbytes = sum(weight.nbytes for weight in bindings)
         self._running = False
-        self._resident = False  # whether the last call leased the whole model at once
+        self._fits = False  # whether the last call leased the whole model at once
         self._plan = Plan()  # the one that is installed
+        self._units: dict[Node, Unit | None] = {}  # of the plan
+        self._hooked: set[Node] = set()
         self._whole = Unit((), [])
         self.budget = self._planned_for = lender.budget()
         lender.open(make_plan(root, self.budget), experts)
@@ -43,28 +49,89 @@ class Streamer:
         if lender.model.least_budget > self.budget:
             self._refuse_budget()
 
+        self.graphs = graphs
+        self.resident = self._make_resident() if graphs else None
+        # Out of its turn, a kept view would show other weights, so it must be possible to make one raise.
+        can_schedule = forbid_access and lender.store.device != "none" and not lender.store._connected and not experts
+        self.scheduler = Scheduler(lender, root, bindings, graphs) if can_schedule and not self.resident else None
+
+    def _make_resident(self) -> Resident | None:
+        if forbid_access is None:
+            raise UnsupportedError(f"graphs=True needs a CUDA build of PyTorch 2.6 or later, not {torch.__version__}")
+        if self._experts and self._nbytes > self.budget:
+            raise UnsupportedError("graphs=True needs the experts to fit")
+        try:
+            return Resident(self._lender, self._bindings.values())
+        except TooLargeError:
+            if self._lender.store.device == "none":
+                raise
+            return None
+
     def install(self) -> None:
         """Take over the calls of the plan's modules."""
         plan = self._lender.plan()
-        units: list[tuple[Node, Unit | None]] = [(node, None) for node in plan.above]
-        units += [(node, self._unit(node.weights)) for node in plan.units]
-        for node, unit in units:
-            if (module := node.module()) is not None:
-                vars(module)["_call_impl"] = _Call(module, self._lender, self, unit)
+        self._units = {**dict.fromkeys(plan.above), **{node: self._unit(node.weights) for node in plan.units}}
         self._whole = self._unit(self._root.weights, is_whole=True)
         self._plan = plan
+        self._hook(self._units)
+        if self.resident:
+            self.wake()
 
-    def call(self, module: nn.Module, unit: Unit | None, args: Any, kwargs: Any) -> Any:
+    def _hook(self, nodes: Iterable[Node]) -> None:
+        """Take over the calls of these modules, and of no others."""
+        wanted = set(nodes)
+        unwanted, self._hooked = self._hooked - wanted, self._hooked | wanted
+        for node in unwanted:
+            if (module := node.module()) is not None:
+                vars(module).pop("_call_impl", None)
+        for node in wanted:
+            if (module := node.module()) is not None and getattr(module._call_impl, "node", None) is not node:
+                vars(module)["_call_impl"] = _Call(module, self._lender, self, node)
+        self._hooked = wanted
+
+    def sleep(self, to: Literal["ram", "nvme"]) -> None:
+        if self.resident:
+            self.resident.sleep(to)
+            self._hook(self._units)  # so that a call wakes it
+            return
+        if self.scheduler:
+            self.scheduler.sleep(to)
+        if not (self.scheduler and self.scheduler.turns):
+            self._lender.model.sleep(to)
+
+    def wake(self) -> None:
+        if self.resident:
+            self.resident.show()
+            self._hook(())
+        elif self.scheduler and self.scheduler.turns:
+            self.scheduler.wake()
+        else:
+            self._lender.model.wake()
+
+    def close(self) -> None:
+        if self.resident:
+            self.resident.close()
+            self.resident = None
+            self._hook(self._units)
+        if self.scheduler:
+            self.scheduler.drop()
+            self.scheduler = None
+
+    def call(self, module: nn.Module, node: Node, args: Any, kwargs: Any) -> Any:
+        work = partial(type(module)._call_impl, module, *args, **kwargs)
         if self._running and self._lender.is_entered():
-            return self._run(module, unit, args, kwargs)
-        output = self._lender.scoped(self._run_without_grad, module, args, kwargs)
+            return self._run(node, work)
+        if self.resident:
+            self._lender.scoped(self.wake)
+            return work()
+        output = self._lender.scoped(self._run_without_grad, node, work)
         return tree_map_only(torch.Tensor, bar_backward, output) if torch.is_grad_enabled() else output
 
     @contextlib.contextmanager
     def keep_resident(self) -> Iterator[None]:
         """Let the calls in a block share one lease, if the last call found that the model fits."""
         lender = self._lender
-        if not self._resident or self._experts or lender.is_entered():
+        if not self._fits or self._experts or lender.is_entered():
             yield
             return
         with lender.lock:
@@ -80,14 +147,14 @@ class Streamer:
                 lender.release(0)
                 raise
 
-    def _run_without_grad(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _run_without_grad(self, node: Node, work: Callable[[], Any]) -> Any:
         had_grad = torch.is_grad_enabled()
 
         def run() -> Any:
             self._running = True
             if had_grad:
                 torch.set_grad_enabled(False)
-            return self._run_outermost(module, args, kwargs)
+            return self._run_outermost(node, work)
 
         def leave() -> None:
             self._running = False
@@ -96,21 +163,32 @@ class Streamer:
 
         return ensure(run, leave)
 
-    def _run_outermost(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        lender = self._lender
+    def _run_outermost(self, node: Node, work: Callable[[], Any]) -> Any:
+        lender, scheduler = self._lender, None if self._lender.depth() else self.scheduler
         if self._plan is not lender.plan():  # a change of plan was cut short
             self.install()
+        if scheduler and not self._fits:
+            scheduler.prepare()
+            done, output = scheduler.run_pass(node, partial(self._run, node, work))
+            if done:
+                return output
         # A lease of all the weights proves that they fit, unless experts are left out of it.
-        if self._experts or not self._resident:
+        if self._experts or not self._fits:
             self.budget = lender.budget()
-        hold = self._hold_whole() if self._whole.groups and self._nbytes <= self.budget else None
-        self._resident = hold is not None
+        may_fit = self._whole.groups and self._nbytes <= self.budget and not self.graphs
+        hold = self._hold_whole() if may_fit else None
+        self._fits = hold is not None
         if hold:
             lender.show(hold, self._whole)
-            return lender.hide(hold, _own_call(module, args, kwargs))
+            return lender.hide(hold, work())
         if not lender.depth():
             self._follow_budget()
-        return self._run(module, vars(module)["_call_impl"].unit, args, kwargs)
+        if scheduler and scheduler.wants_to_look():
+            self._hook(self._root.walk())
+            return scheduler.look(partial(self._run, node, work), self.budget)
+        if len(self._hooked) > len(self._units):
+            self._hook(self._units)
+        return self._run(node, work)
 
     def _hold_whole(self) -> Hold | None:
         try:
@@ -119,15 +197,25 @@ class Streamer:
             self.budget = self._lender.budget()
             return None
 
-    def _run(self, module: nn.Module, unit: Unit | None, args: Any, kwargs: Any) -> Any:
+    def _run(self, node: Node, work: Callable[[], Any]) -> Any:
+        lender, scheduler = self._lender, self.scheduler
+        if scheduler and scheduler.in_pass:
+            done, output = scheduler.take_turn(node, work)
+            if done:
+                return output
+        if node in self._units:
+            unit = self._units[node]
+        else:  # a part of a unit, which is called by itself, or after a pass was left
+            unit = None if all(map(lender.is_shown, node.weights)) else self._unit(node.weights)
+        if scheduler and scheduler.observer:
+            work = partial(scheduler.observer.call, node, unit is not None, work)
         if unit is None or not unit.groups:
-            return _own_call(module, args, kwargs)
-        lender = self._lender
+            return work()
         depth = lender.depth()
         try:
             hold = lender.hold(unit.groups)
             lender.show(hold, unit)
-            return lender.hide(hold, _own_call(module, args, kwargs))
+            return lender.hide(hold, work())
         finally:  # if this is cut short, the outermost call finishes it
             lender.release(depth)
 
@@ -164,16 +252,13 @@ class _Call(Override):
     Forward hooks would miss Ctrl-C, and could not keep a compiler from tracing through a lease.
     """
 
-    def __init__(self, module: nn.Module, lender: Lender, streamer: Streamer, unit: Unit | None) -> None:
+    def __init__(self, module: nn.Module, lender: Lender, streamer: Streamer, node: Node) -> None:
         self._module = weakref.ref(module)
-        self._lender, self.unit = lender, unit
+        self._lender, self.node = lender, node
         self._call = torch.compiler.disable(streamer.call)  # type: ignore[no-untyped-call]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
         if self._lender.shows_whole and self._lender.is_entered():
-            return _own_call(self._module(), args, kwargs)
-        return self._call(self._module(), self.unit, args, kwargs)
-
-
-def _own_call(module: Any, args: Any, kwargs: Any) -> Any:
-    return type(module)._call_impl(module, *args, **kwargs)
+            return type(module)._call_impl(module, *args, **kwargs)
+        return self._call(module, self.node, args, kwargs)

@@ -26,6 +26,11 @@ class Binding:
     placeholder: nn.Parameter
     slots: list[tuple[dict[str, Any], str]]
 
+    def replace(self, old: torch.Tensor, new: torch.Tensor) -> None:
+        for parameters, name in self.slots:
+            if parameters.get(name) is old:
+                parameters[name] = new
+
 
 @dataclass(eq=False)
 class Unit:
@@ -52,9 +57,13 @@ class Swap:
 
     def begin(self) -> None:
         self._holders = list(map(sys.getrefcount, self._tensors))
-        for parameters, name, placeholder, tensor in self._slots:
-            if parameters.get(name) is placeholder:
-                parameters[name] = tensor
+        self._put()
+
+    def is_in_use(self) -> bool:
+        """Tell whether `end` would find a weight that is still held."""
+        misused = self.end()
+        self._put()
+        return bool(misused)
 
     def end(self) -> list[Weight]:
         """Put the placeholders back. Return the weights that were written to, or are still held."""
@@ -76,6 +85,11 @@ class Swap:
                 raise written(weight.name)
         memory = {self.loans[weight].storage_id for weight in misused}
         return tree_map_only(torch.Tensor, lambda t: t.clone() if shares(t, memory) else t, output)
+
+    def _put(self) -> None:
+        for parameters, name, placeholder, tensor in self._slots:
+            if parameters.get(name) is placeholder:
+                parameters[name] = tensor
 
     def _restore(self) -> None:
         for parameters, name, placeholder, tensor in self._slots:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from ... import ClosedError, Lease, Part, Store, UnsupportedError
+from ... import Part, Store, UnsupportedError
 from ..._torch import borrow
 from .. import _compat
 from .._convert.recipe import Read, Recipe
@@ -64,6 +65,7 @@ class Loan:
             self.alias = self.tensor.detach()  # shares the count of writes, which a plain tensor gives faster
         self._name = self.tensor.weight_name = weight.name
         self.address = address
+        weight.loans.add(self)
         self._storage = self.tensor.untyped_storage()
         self.storage_id = _compat.storage_id(self.tensor)
         self._viewers = _compat.storage_users(self.storage_id)
@@ -74,12 +76,11 @@ class Loan:
     def was_written(self) -> bool:
         return _compat.write_count(self.alias) != 0
 
-    def revoke(self, lease: Lease) -> None:
+    def revoke(self, keeper: Callable[[], object]) -> None:
         """Make what was kept raise, as its memory may soon hold other bytes. A view that cannot keeps the lease."""
         # NumPy reads by address, so its views cannot be made to raise, nor told from PyTorch's.
         if self.is_viewed() and (self._storage.device.type == "cpu" or not _compat.forbid_access):
-            with contextlib.suppress(ClosedError):  # the call failed while it had let go to wait for room
-                vars(self._storage)["lease"] = lease._share(lease._stream)
+            vars(self._storage)["lease"] = keeper()
         if _compat.forbid_access:
             _compat.forbid_access(self.storage_id, _kept(self._name))
         else:
@@ -94,14 +95,16 @@ class Weight:
         self.name, self.recipe = name, recipe
         self.shape, self.dtype, self.nbytes = recipe.shape, recipe.dtype, recipe.nbytes
         self.group: str | None = None  # stays None for a stack of experts
-        self.loan: Loan | None = None
+        self.loan: Loan | None = None  # the latest
+        self.loans: weakref.WeakSet[Loan] = weakref.WeakSet()  # a lease and a schedule each have theirs
         # Kernels are chosen by this flag even under no_grad, so the loan has the parameter's.
         self.requires_grad = False
 
     def set_requires_grad(self, value: bool) -> None:
         self.requires_grad = value
-        if self.loan:
-            self.loan.tensor.requires_grad = value
+        for loan in self.loans:
+            with contextlib.suppress(RuntimeError):  # it was revoked
+                loan.tensor.requires_grad = value
 
     def reads(self) -> list[Read]:
         """Return the runs of file bytes that make the weight. A stack of experts may have them only row by row."""

@@ -1,4 +1,4 @@
-"""One lease for the whole of `generate`, by way of public methods alone."""
+"""One lease for the whole of `generate`, or a static cache for its graphs, by way of public methods alone."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 from ..._runtime.controls import Controls
 from ..._runtime.guards import Method
+from .graphs import with_static_cache
 
 
 @dataclass
@@ -31,6 +32,7 @@ def keep_one_lease(model: Any, controls: Controls) -> None:
     _surround_generate(type(model))
     step = Method(functools.partial(_step, controls), model)
     vars(step)["__signature__"] = inspect.signature(model.prepare_inputs_for_generation)  # `generate` reads it
+    vars(step)["graphs"] = controls.graphs
     vars(model)["prepare_inputs_for_generation"] = step
 
 
@@ -55,6 +57,8 @@ def _surround_generate(cls: Any) -> None:
 
     @functools.wraps(cls.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(vars(self).get("prepare_inputs_for_generation"), "graphs", False):
+            kwargs = dict(with_static_cache(self, args, kwargs))
         with ExitStack() as until_return:
             until_return.callback(_current.reset, _current.set(_Generation(self, until_return)))
             return (own.__get__(self) if own else super(cls, self).generate)(*args, **kwargs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import partial
 
 from torch import nn
 
@@ -10,6 +11,7 @@ from ..._runtime.controls import Controls
 from ..._runtime.guards import Method
 from .decoding import keep_one_lease
 from .experts import find_experts
+from .graphs import get_compiled_call
 from .resizing import allow_resizing
 
 __all__ = ["find_experts", "install"]
@@ -19,12 +21,7 @@ def install(module: nn.Module, controls: Controls) -> None:
     modeling = sys.modules.get("transformers.modeling_utils")  # slow to import, and there if a model is
     if modeling is None or not isinstance(module, modeling.PreTrainedModel):
         return
-    vars(module)["get_compiled_call"] = Method(_get_compiled_call, module)
+    vars(module)["get_compiled_call"] = Method(partial(get_compiled_call, controls), module)
     allow_resizing(module, controls)
     if hasattr(module, "generate") and hasattr(module, "prepare_inputs_for_generation"):
         keep_one_lease(module, controls)
-
-
-def _get_compiled_call(model: nn.Module, compile_config: object = None) -> nn.Module:
-    """Keep `generate` from compiling, since a graph would replay without leases."""
-    return model

@@ -1,0 +1,145 @@
+"""Watches a call that runs under leases, to learn which call of which module needs each weight."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, MutableMapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from .cleanup import ensure
+from .plan import Node
+from .weight import Leased, Weight
+
+# Together, the smallest weights may keep so much of the budget. A step would cost each more than it saves.
+_SMALL_SHARE = 1 / 100
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """What a pass does. A step is a call that has its weights to itself, and the other weights stay in VRAM."""
+
+    outermost: Node
+    steps: tuple[tuple[Node, tuple[Weight, ...]], ...]
+    resident: tuple[Weight, ...]
+    called: frozenset[Node]
+
+
+@dataclass(eq=False)
+class _Frame:
+    """One call of a module."""
+
+    node: Node
+    callers: list[_Frame]  # from the outermost on
+    is_leased: bool
+    seen: set[Weight] = field(default_factory=set)  # in it, or under it
+
+    @property
+    def path(self) -> list[_Frame]:
+        return [*self.callers, self]
+
+
+class Observer:
+    """Serves for one outermost call."""
+
+    def __init__(self, root: Node) -> None:
+        self._root = root
+        self._by_name = {weight.name: weight for weight in root.weights}
+        self._frames: list[_Frame] = []
+        self._stack: list[_Frame] = []
+        self._scopes: dict[Weight, _Frame] = {}  # the innermost call around all the uses of each
+
+    def watch(self, work: Callable[[], Any]) -> Any:
+        """Do some work, and see every parameter that it takes from a module."""
+        modules = [module for node in self._root.walk() if node.own and (module := node.module()) is not None]
+        originals = [(vars(module), module._parameters) for module in modules]
+
+        def run() -> Any:
+            for attributes, parameters in originals:
+                attributes["_parameters"] = _Watched(parameters, self._took)
+            return work()
+
+        def restore() -> None:
+            for attributes, parameters in originals:
+                attributes["_parameters"] = parameters
+
+        return ensure(run, restore)
+
+    def call(self, node: Node, is_unit: bool, work: Callable[[], Any]) -> Any:
+        callers = list(self._stack)
+        frame = _Frame(node, callers, is_unit or any(caller.is_leased for caller in callers))
+        self._frames.append(frame)
+        self._stack = frame.path
+        try:
+            if frame.is_leased:
+                for weight in node.own:  # another input may need those that this one leaves
+                    self.note(weight)
+            output = work()
+        finally:
+            self._stack = callers
+        if callers and callers[-1].is_leased:
+            for weight in frame.seen:
+                if weight.loan and weight.loan.is_viewed():  # the caller has a view of it
+                    self.note(weight)
+        return output
+
+    def note(self, weight: Weight) -> None:
+        """Hear that the present call needs a weight's values."""
+        if not self._stack or weight.group is None:
+            return
+        for frame in self._stack:
+            frame.seen.add(weight)
+        earlier = self._scopes.get(weight, self._stack[-1]).path
+        self._scopes[weight] = [a for a, b in zip(earlier, self._stack, strict=False) if a is b][-1]
+
+    def _took(self, parameter: object) -> None:
+        if isinstance(parameter, Leased) and (weight := self._by_name.get(parameter.weight_name)):
+            self.note(weight)
+
+    def pattern(self, budget: int) -> Pattern:
+        small = _smallest(list(self._scopes), int(budget * _SMALL_SHARE))
+        scopes = {scope for weight, scope in self._scopes.items() if scope.is_leased and weight not in small}
+        calls = Counter(frame.node for frame in self._frames)
+        steps: dict[_Frame, list[Weight]] = {frame: [] for frame in self._frames if frame in scopes}
+        resident = []
+        for weight, scope in self._scopes.items():
+            step = next((frame for frame in scope.path if frame in steps), None)
+            (steps[step] if step and calls[step.node] == 1 else resident).append(weight)
+        taken = tuple((frame.node, tuple(weights)) for frame, weights in steps.items() if weights)
+        return Pattern(self._frames[0].node, taken, tuple(resident), frozenset(calls))
+
+
+def _smallest(weights: list[Weight], room: int) -> set[Weight]:
+    """Return the smallest weights that fit the room together, with all or none of each size."""
+    small: set[Weight] = set()
+    for size, alike in groupby(sorted(weights, key=lambda weight: weight.nbytes), lambda weight: weight.nbytes):
+        equals = set(alike)
+        if (room := room - size * len(equals)) < 0:
+            break
+        small |= equals
+    return small
+
+
+class _Watched(MutableMapping[str, Any]):
+    def __init__(self, parameters: dict[str, Any], took: Callable[[object], None]) -> None:
+        self._parameters, self._took = parameters, took
+
+    def __getitem__(self, name: str) -> Any:
+        self._took(parameter := self._parameters[name])
+        return parameter
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._parameters
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._parameters[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        del self._parameters[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)

@@ -1,0 +1,208 @@
+"""When a streamed module moves from leases to a schedule, and back."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import torch
+
+from ... import ClosedError, DeviceError, Error, UnsupportedError
+from .cleanup import ensure
+from .hold import Hold
+from .lender import Lender
+from .observer import Observer, Pattern
+from .plan import Node
+from .swap import Binding
+from .turns import Turns
+from .weight import Weight
+
+# A schedule that has served so many passes was worth making.
+_WORTHWHILE = 32
+_FIRST_PAUSE, _LONGEST_PAUSE = 4, 4096
+# So many passes are watched for two alike, before a pause.
+_LOOKS = 4
+
+
+def is_capturing(lender: Lender) -> bool:
+    return lender.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class Scheduler:
+    """By itself, it makes a schedule that yields, once two passes have been alike.
+
+    For graphs, it makes one that stays from the first pass. Once that has been captured it is never
+    replaced: a call that it does not suit puts it to sleep, runs under leases, and wakes it.
+    """
+
+    def __init__(self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], graphs: bool) -> None:
+        self._lender, self._root, self._bindings, self._graphs = lender, root, bindings, graphs
+        self.limit: int | None = None  # of a schedule's VRAM
+        self.turns: Turns | None = None
+        self.observer: Observer | None = None  # of the call in progress
+        self.is_steady = False  # whether the last call took the steps as they come
+        self._pass: Hold | None = None
+        self._last: Pattern | None = None
+        self._repeated = self._captured = self._asleep = False
+        self._looks = self._served = self._pause = 0
+        self._next_pause = _FIRST_PAUSE
+
+    @property
+    def in_pass(self) -> bool:
+        return self._pass is not None
+
+    def prepare(self) -> None:
+        """Make, wake or drop the schedule, ahead of an outermost call."""
+        if is_capturing(self._lender):
+            if not self._graphs:
+                raise DeviceError("the stream is capturing a graph, which would replay with no leases: pass graphs=True")
+            if self.turns is None or self._asleep:
+                raise UnsupportedError(
+                    "the weights are not in place for a capture: call the model once before it, as a warm-up"
+                )
+            self._captured = True
+        elif self._graphs and self.turns and not (self.is_steady or self._captured or self._pause):
+            self.drop()
+        elif self._graphs:
+            self.wake()
+        elif self._repeated and self._last:
+            try:
+                self._make(self._last)
+            except Error:  # leases serve, and raise what still matters
+                self._back_off()
+
+    def run_pass(self, node: Node, work: Callable[[], Any]) -> tuple[bool, Any]:
+        """Do an outermost call under the schedule. Report False, having done nothing, if there is none for it."""
+        lender, turns = self._lender, self.turns
+        if turns is None:
+            return False, None
+        if not self._graphs and node is not turns.pattern.outermost:
+            self.drop()
+            return False, None
+
+        def run() -> tuple[bool, Any]:
+            try:
+                self._pass = hold = turns.begin()
+            except ClosedError:
+                if self._graphs:
+                    raise
+                self.is_steady = False  # it has made way
+                return False, None
+            self.is_steady, lender.out_of_turn = True, 0
+            output = work()
+            self.is_steady &= not lender.out_of_turn
+            return True, lender.hide(hold, output)
+
+        return ensure(run, lambda: self._end_pass(turns))
+
+    def _end_pass(self, turns: Turns) -> None:
+        self._pass = None
+        self._lender.release(0)
+        self._served, self._pause = self._served + 1, max(self._pause - 1, 0)
+        if not self._graphs and (turns.spoiled or not self.is_steady):
+            self.drop()
+        elif self._graphs and not is_capturing(self._lender):
+            if turns.spoiled:
+                self.sleep("nvme")
+                turns.spoiled = False
+            self.wake()
+
+    def take_turn(self, node: Node, work: Callable[[], Any]) -> tuple[bool, Any]:
+        """Do a call within a pass. Report False, having done nothing, if the rest of the pass is to take leases."""
+        turns = self.turns
+        assert turns is not None
+        step = turns.steps.get(node)
+        if self._lender.depth() > 1 or (step is None and node in turns.pattern.called):
+            return True, work()
+        if step is not None and (self._graphs or turns.is_next(step)) and turns.can_reach(step):
+            self.is_steady &= turns.is_next(step)
+            return True, turns.run(step, work)
+        self.is_steady = False
+        if is_capturing(self._lender):
+            raise UnsupportedError(
+                f"{node.path or 'the module'} is called out of the order, or off the stream, that the model has "
+                "learned: warm it up twice with the very call that is to be captured, before any other capture"
+            )
+        return (False, None) if self._leave_pass(turns) else (True, work())
+
+    def _leave_pass(self, turns: Turns) -> bool:
+        assert self._pass is not None
+        if self._pass.swap and self._pass.swap.is_in_use():
+            return False
+        self._pass = None
+        self._lender.release(0)
+        if not self._graphs:
+            turns.schedule.close()
+            return True
+        if self._captured:
+            warnings.warn(
+                "this call takes the weights in another order than the captured one, so it runs under leases and "
+                "reloads what the graphs need afterwards",
+                stacklevel=2,
+            )
+        self.sleep("ram")
+        return True
+
+    def wants_to_look(self) -> bool:
+        """Count a call under leases, and tell whether it should be watched."""
+        if self._graphs or not self._pause:
+            return True
+        self._pause -= 1
+        return False
+
+    def look(self, work: Callable[[], Any], budget: int) -> Any:
+        """Do an outermost call under leases, and learn from it."""
+        lender, observer = self._lender, Observer(self._root)
+        misuses = lender.misuses
+
+        def run() -> Any:
+            self.observer, lender.on_read = observer, observer.note
+            return observer.watch(work)
+
+        def leave() -> None:
+            self.observer = lender.on_read = None
+
+        output = ensure(run, leave)
+        pattern = observer.pattern(budget)
+        if self._graphs and (pattern.steps or pattern.resident):
+            self._make(pattern)
+        elif pattern.steps and pattern == self._last and lender.misuses == misuses:
+            self._repeated = True
+        else:
+            self._last, self._looks = pattern, self._looks + 1
+            if self._looks >= _LOOKS:
+                self._back_off()
+        return output
+
+    def _make(self, pattern: Pattern) -> None:
+        self._repeated, self._served = False, 0
+        self._lender.plan()  # loads the model again, if that is due
+        self.turns = Turns(self._lender, pattern, self._bindings, yields=not self._graphs, vram=self.limit)
+        self.is_steady, self._asleep = True, False
+
+    def _back_off(self) -> None:
+        """Pause for longer each time, so that a program whose order keeps changing pays for few schedules."""
+        if self._served >= _WORTHWHILE:
+            self._next_pause = _FIRST_PAUSE
+        self._pause, self._next_pause = self._next_pause, min(2 * self._next_pause, _LONGEST_PAUSE)
+        self._last, self._repeated, self._looks, self._served = None, False, 0, 0
+
+    def drop(self) -> None:
+        if self.turns:
+            self.turns.schedule.close()
+            self.turns = None
+            self._back_off()
+
+    def sleep(self, to: Literal["ram", "nvme"]) -> None:
+        if not self._graphs:
+            self._served = _WORTHWHILE
+            self.drop()
+        elif self.turns:
+            self._asleep = True
+            self.turns.schedule.sleep(to)
+
+    def wake(self) -> None:
+        if self.turns and self._asleep:
+            self.turns.schedule.wake()
+            self._asleep = False

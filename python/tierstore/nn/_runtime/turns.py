@@ -1,0 +1,115 @@
+"""A store's schedule for a pattern, and the calls that take its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from ... import Group, Model, Schedule
+from .hold import Hold
+from .lender import Lender
+from .observer import Pattern
+from .plan import Node
+from .swap import Binding, Unit
+from .weight import Weight, starts
+
+Steps = Sequence[tuple[Node, Sequence[Weight]]]
+
+
+def make_schedule(
+    model: Model, steps: Steps, resident: Iterable[Weight], **options: Any
+) -> tuple[Schedule, dict[Weight, int]]:
+    """Return a schedule, and each weight's address in it."""
+    order = {f"step {node.path}": weights for node, weights in steps}
+    fixed: dict[str, list[Weight]] = {}
+    for weight in resident:
+        fixed.setdefault(f"resident {weight.group}", []).append(weight)
+    members = {**order, **fixed}
+    schedule = model.schedule(
+        order,
+        groups=[Group(name, [part for w in weights for part in w.parts()]) for name, weights in members.items()],
+        resident=fixed,
+        sparse=[name for name, (node, _) in zip(order, steps, strict=True) if _is_table(node)],
+        **options,
+    )
+    addresses: dict[Weight, int] = {}
+    for name, weights in members.items():
+        parts = [part.address for part in schedule.tensors(name)]
+        addresses.update(zip(weights, starts(parts, [len(weight.parts()) for weight in weights]), strict=True))
+    return schedule, addresses
+
+
+def _is_table(node: Node) -> bool:
+    module = node.module()
+    return isinstance(module, nn.Embedding) and module.max_norm is None and not node.children
+
+
+class Turns:
+    """Only the weights of the step in progress, and the resident ones, are in their modules. Placeholders stand
+    for the rest, so a read out of turn gets a copy from the files.
+    """
+
+    def __init__(
+        self, lender: Lender, pattern: Pattern, bindings: Mapping[Weight, Binding], **options: Any
+    ) -> None:
+        self.pattern, self._lender = pattern, lender
+        self.schedule, self._addresses = make_schedule(lender.model, pattern.steps, pattern.resident, **options)
+        self._resident = Unit((), [bindings[weight] for weight in pattern.resident])
+        self._units = [Unit((), [bindings[weight] for weight in weights]) for _, weights in pattern.steps]
+        self.steps = {node: step for step, (node, _) in enumerate(pattern.steps)}
+        self.spoiled = False  # whether a call has written to its memory
+        self._stream = self._taken = self._next = 0
+
+    def begin(self) -> Hold:
+        """Begin a pass, which lasts until the lender releases what this returns."""
+        lender = self._lender
+        hold = lender.push(_Turn(self, self._resident, self.schedule.join))
+        self._stream, self._taken, self._next = lender.store._stream(None), 0, 0
+        self._take(0)  # a schedule that yields is held from here on
+        lender.show(hold, self._resident, apart=True)
+        return hold
+
+    def is_next(self, step: int) -> bool:
+        return step == self._next
+
+    def can_reach(self, step: int) -> bool:
+        """Tell whether the step lies ahead in this pass."""
+        return step >= self._next and self._lender.store._stream(None) == self._stream
+
+    def run(self, step: int, work: Callable[[], Any]) -> Any:
+        """Take the steps up to this one, and do the work in its turn."""
+        lender, unit = self._lender, self._units[step]
+        self._take(step)
+        self._next, depth = step + 1, lender.depth()
+        try:
+            hold = lender.push(_Turn(self, unit, None))
+            lender.show(hold, unit, apart=True)
+            return lender.hide(hold, work())
+        finally:  # if this is cut short, the outermost call finishes it
+            lender.release(depth)
+
+    def _take(self, last: int) -> None:
+        while self._taken <= last < len(self._units):
+            self.schedule.step(self._taken, stream=self._stream)
+            self._taken += 1
+
+
+class _Turn(Hold):
+    def __init__(self, turns: Turns, unit: Unit, end: Callable[[], None] | None) -> None:
+        self._turns, self._unit, self._end = turns, unit, end
+
+    def addresses(self) -> Iterable[tuple[Weight, int]]:
+        return [(binding.weight, self._turns._addresses[binding.weight]) for binding in self._unit.bindings]
+
+    def end(self) -> None:
+        if self._end:
+            self._end()
+
+    def keeper(self) -> object:
+        return None  # a schedule is made only where a kept view can be made to raise
+
+    def mend(self) -> bool:
+        self._turns.spoiled = True
+        return True
