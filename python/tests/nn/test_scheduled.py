@@ -221,7 +221,7 @@ def test_the_weights_of_a_model_that_fits_are_guarded_as_they_can_be(nets):
     weight = net.layers[0].up.weight
     values = weight.clone()
     net.tierstore.sleep()
-    with pytest.raises(RuntimeError, match="asleep"):
+    with pytest.raises(RuntimeError, match="put to sleep"):
         weight.sum()
     net.tierstore.wake()
     assert net.layers[0].up.weight is weight

@@ -64,8 +64,6 @@ forbid_access: Callable[[int, str], None] | None = getattr(torch._C, "_set_stora
 forbid_writes: Callable[[torch.Tensor], None]
 if forbid_access is None:
     forbid_writes = _require("_C._set_throw_on_mutable_data_ptr")
-else:
-    allow_access: Callable[[int], None] = _require("_C._clear_storage_data_ptr_access_error_msg")
 
 
 def _check_members() -> None:
