@@ -59,7 +59,9 @@ def attach(
     before = dict(module.named_parameters())
     how = {"owns_store": store is None, "graphs": graphs}
     with (
-        opened(store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None, socket=socket or None) as store,
+        opened(
+            store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None, socket=socket or None
+        ) as store,
         torch.inference_mode(False),
         restored_on_failure(module),
     ):

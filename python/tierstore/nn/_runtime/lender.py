@@ -151,7 +151,9 @@ class Lender:
 
         A unit that is `apart` shares no weight with any that is shown.
         """
-        if not apart and any(other.swap for other in self._holds):  # one unit calls another, and may share weights with it
+        if not apart and any(
+            other.swap for other in self._holds
+        ):  # one unit calls another, and may share weights with it
             self._lend(hold)
             hold.swap = Swap([binding for binding in unit.bindings if not self.is_shown(binding.weight)])
         else:

@@ -56,7 +56,9 @@ class Scheduler:
         """Make, wake or drop the schedule, ahead of an outermost call."""
         if is_capturing(self._lender):
             if not self._graphs:
-                raise DeviceError("the stream is capturing a graph, which would replay with no leases: pass graphs=True")
+                raise DeviceError(
+                    "the stream is capturing a graph, which would replay with no leases: pass graphs=True"
+                )
             if self.turns is None or self._asleep:
                 raise UnsupportedError(
                     "the weights are not in place for a capture: call the model once before it, as a warm-up"

@@ -51,9 +51,7 @@ class Turns:
     for the rest, so a read out of turn gets a copy from the files.
     """
 
-    def __init__(
-        self, lender: Lender, pattern: Pattern, bindings: Mapping[Weight, Binding], **options: Any
-    ) -> None:
+    def __init__(self, lender: Lender, pattern: Pattern, bindings: Mapping[Weight, Binding], **options: Any) -> None:
         self.pattern, self._lender = pattern, lender
         self.schedule, self._addresses = make_schedule(lender.model, pattern.steps, pattern.resident, **options)
         self._resident = Unit((), [bindings[weight] for weight in pattern.resident])
