@@ -75,7 +75,7 @@ test-go: nvrtc
 
 # Runs the kernels' CUDA source on the CPU, which takes g++ and no GPU.
 test-kernels:
-	go test -trimpath ./internal/codec -run Kernel -kernel
+	go test -trimpath ./internal/codec ./internal/kernel -run Kernel -kernel
 
 test-c: build/c/api_test build/c/example
 	rm -rf build/c/cache

@@ -95,9 +95,10 @@ func TestNoBytesAreOverwrittenInTheirTurn(t *testing.T) {
 			return n
 		}
 		for i, p := range s.Places {
-			if p.Residence == prefetch.KeptRaw {
+			switch p.Residence {
+			case prefetch.KeptRaw:
 				write(p.At, steps[i].Bytes, i)
-			} else if p.Residence == prefetch.KeptPacked {
+			case prefetch.KeptPacked:
 				write(p.Packed, packedSize(i), i)
 			}
 		}

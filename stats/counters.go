@@ -49,6 +49,9 @@ type Counters struct {
 	GraphChunks     Counter // the copies in those
 	GraphsOutOfTurn Counter // that began at another step than the next
 
+	// Of expert tables.
+	ExpertHits, ExpertMisses, ChoicesOutOfRange Counter
+
 	KernelCache KernelCache
 
 	launches   launches

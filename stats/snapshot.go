@@ -86,6 +86,10 @@ type Snapshot struct {
 	GraphChunks     uint64 `json:"graph_chunks_replayed"`
 	GraphsOutOfTurn uint64 `json:"graphs_out_of_turn"`
 
+	ExpertHits        uint64 `json:"expert_hits"`
+	ExpertMisses      uint64 `json:"expert_misses"`
+	ChoicesOutOfRange uint64 `json:"expert_choices_out_of_range"`
+
 	KernelLaunches       uint64 `json:"kernel_launches"`
 	KernelParameterBytes uint64 `json:"kernel_parameter_bytes"`
 	ElementsLaunched     uint64 `json:"elements_launched"`

@@ -57,7 +57,7 @@ func worked(t *testing.T) *Counters {
 	for i, counter := range []*Counter{&c.OriginBytes, &c.OriginRequests, &c.OriginRetries, &c.OriginErrors, &c.OriginTime.ns} {
 		counter.Add(int64(301 + i))
 	}
-	for i, counter := range []*Counter{&c.ScheduleUploads, &c.SchedulePasses, &c.GraphLaunches, &c.GraphChunks, &c.GraphsOutOfTurn} {
+	for i, counter := range []*Counter{&c.ScheduleUploads, &c.SchedulePasses, &c.GraphLaunches, &c.GraphChunks, &c.GraphsOutOfTurn, &c.ExpertHits, &c.ExpertMisses, &c.ChoicesOutOfRange} {
 		counter.Add(int64(21 + i))
 	}
 	c.ScheduledBytes.Add(4001)

@@ -128,6 +128,12 @@ func table(c *Counters, s *Snapshot) []figure {
 			only("graph_chunks_replayed_total", "Copies to the device in those replays.")},
 		{"graphs_out_of_turn", count{&c.GraphsOutOfTurn, &s.GraphsOutOfTurn},
 			only("graphs_out_of_turn_total", "Graphs that began at another step than the next, and so read wrong weights.")},
+		{"expert_hits", count{&c.ExpertHits, &s.ExpertHits},
+			only("expert_hits_total", "Chosen experts that an expert table had in VRAM.")},
+		{"expert_misses", count{&c.ExpertMisses, &s.ExpertMisses},
+			only("expert_misses_total", "Experts that an expert table fetched from RAM.")},
+		{"expert_choices_out_of_range", count{&c.ChoicesOutOfRange, &s.ChoicesOutOfRange},
+			only("expert_choices_out_of_range_total", "Choices given to an expert table that named no expert.")},
 
 		{"kernel_launches", count{&c.launches.count, &s.KernelLaunches},
 			only("kernel_launches_total", "Kernels launched.")},

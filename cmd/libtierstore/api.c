@@ -95,6 +95,13 @@ ENTRY(step, (tierstore_schedule schedule, uintptr_t stream, int32_t step), goSte
 ENTRY(join, (tierstore_schedule schedule), goJoin(schedule))
 ENTRY(schedule_close, (tierstore_schedule schedule), goScheduleClose(schedule))
 
+ENTRY(table_open, (tierstore_consumer consumer, tierstore_model model, const char *options, tierstore_wait *wait, tierstore_table *table),
+	goTableOpen(consumer, model, options, wait, table))
+ENTRY(table_info, (tierstore_table table, char **json), goTableInfo(table, json))
+ENTRY(waves, (tierstore_table table, int32_t layer, int64_t choices, int32_t *waves), goWaves(table, layer, choices, waves))
+ENTRY(fetch, (tierstore_table table, uintptr_t stream, int32_t layer, int32_t wave, const_choices *choices), goFetch(table, stream, layer, wave, choices))
+ENTRY(table_close, (tierstore_table table), goTableClose(table))
+
 ENTRY(publish, (tierstore_consumer consumer, const char *key, const_weight *weights, size_t count, tierstore_wait *wait, tierstore_model *model),
 	goPublish(consumer, key, weights, count, wait, model))
 ENTRY(find, (tierstore_store store, const char *key, const char *options, tierstore_wait *wait, tierstore_model *model),

@@ -7,6 +7,7 @@
 typedef const char const_char;
 typedef const char *const const_string;
 typedef const tierstore_buffer const_buffer;
+typedef const tierstore_choices const_choices;
 typedef const tierstore_target const_target;
 typedef const tierstore_weight const_weight;
 

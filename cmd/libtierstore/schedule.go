@@ -81,6 +81,9 @@ func goStep(h handle, stream C.uintptr_t, step C.int32_t) C.tierstore_status {
 
 //export goJoin
 func goJoin(h handle) C.tierstore_status {
+	if t, err := lookUp[*expertTable](h); err == nil {
+		return enter(t.Join)
+	}
 	return with(h, func(s *schedule) error { return s.Join() })
 }
 

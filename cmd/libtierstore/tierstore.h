@@ -30,6 +30,7 @@ typedef tierstore_handle tierstore_model;    // a checkpoint in a store
 typedef tierstore_handle tierstore_consumer; // one caller's stream, and its order of access
 typedef tierstore_handle tierstore_lease;    // groups held in place for a consumer
 typedef tierstore_handle tierstore_schedule; // a fixed order of steps, which a CUDA graph can capture
+typedef tierstore_handle tierstore_table;    // slots for experts, which the device fills itself
 typedef tierstore_handle tierstore_draft;    // weights on their way to being published
 
 typedef enum {
@@ -107,7 +108,7 @@ tierstore_status tierstore_budget(tierstore_store store, tierstore_wait *wait, i
 // Options: "vram", "ram".
 tierstore_status tierstore_set_budget(tierstore_store store, const char *options, tierstore_wait *wait);
 
-// Ends a store, model, consumer, lease, schedule or draft, as its own function would. What
+// Ends a store, model, consumer, lease, schedule, table or draft, as its own function would. What
 // leases or a graph capture keep from being freed now is freed later. It suits
 // destructors, which cannot try again.
 tierstore_status tierstore_drop(tierstore_handle handle);
@@ -128,7 +129,7 @@ tierstore_status tierstore_model_info(tierstore_model model, char **json);
 // Keeps groups in the top tier, or with none named the whole model.
 tierstore_status tierstore_pin(tierstore_model model, const char *const *groups, size_t count, tierstore_wait *wait);
 tierstore_status tierstore_unpin(tierstore_model model, const char *const *groups, size_t count);
-// Moves the model down to the tier "ram" or "nvme". These two also take a schedule, whose graphs replay again after the wake.
+// Moves the model down to the tier "ram" or "nvme". These two also take a schedule or a table, whose graphs replay again after the wake.
 tierstore_status tierstore_sleep(tierstore_model model, const char *tier, tierstore_wait *wait);
 tierstore_status tierstore_wake(tierstore_model model, tierstore_wait *wait);
 // Packs now what a store with the option "pack" would pack in the background.
@@ -207,10 +208,34 @@ tierstore_status tierstore_schedule_info(tierstore_schedule schedule, char **jso
 // and can be captured. Steps come in order, but step 0 is always in turn.
 tierstore_status tierstore_step(tierstore_schedule schedule, uintptr_t stream, int32_t step);
 // Has the stream of the latest step wait for the schedule's copies. Call it after
-// a pass, and before a capture ends or begins or the stream changes.
+// a pass, and before a capture ends or begins or the stream changes. It also ends a table's pass.
 tierstore_status tierstore_join(tierstore_schedule schedule);
 // Waits for all work on the device. No graph of the schedule may be replayed afterwards.
 tierstore_status tierstore_schedule_close(tierstore_schedule schedule);
+
+// ---- Expert tables
+
+// Reads all the experts into pinned RAM, and takes VRAM for slots. Options: "layers" ([{"experts": [group], "joined"}]),
+// "groups", "vram", "slots", "yield". It holds its memory as a schedule does.
+tierstore_status tierstore_table_open(tierstore_consumer consumer, tierstore_model model, const char *options,
+	tierstore_wait *wait, tierstore_table *table);
+// {"layers": [{"experts", "slots", "map", "stacks": [{"name", "dtype", "shape", "bytes", "address"}]}], "status"}.
+// A stack's first dimension is the slots. "map" is the address of each expert's slot after a fetch, as int32, or -1.
+tierstore_status tierstore_table_info(tierstore_table table, char **json);
+
+// A router's output, in device memory. It may repeat an expert, and pad with -1.
+typedef struct {
+	uintptr_t experts;
+	uintptr_t slots; // if not zero, gets the slot of each choice, or -1 for one that names no expert of the wave
+	int64_t count;
+	int32_t wide; // both are int64, and not int32
+} tierstore_choices;
+
+// How many fetches a layer takes for so many choices: one, unless they could name more experts than it has slots.
+tierstore_status tierstore_waves(tierstore_table table, int32_t layer, int64_t choices, int32_t *waves);
+// Queues all that gives the chosen experts of a wave their slots, until the table's next fetch. It does not wait, and can be captured.
+tierstore_status tierstore_fetch(tierstore_table table, uintptr_t stream, int32_t layer, int32_t wave, const tierstore_choices *choices);
+tierstore_status tierstore_table_close(tierstore_table table);
 
 // ---- Publishing
 

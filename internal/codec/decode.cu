@@ -171,17 +171,21 @@ __device__ __forceinline__ void copy_plain(u8 *dst, const u8 *src, u32 len) {
     for (u32 i = 16 * wide + threadIdx.x; i < len; i += THREADS) dst[i] = src[i];
 }
 
+// Writes len raw bytes of a piece, from skip on. Its data has so many bytes of room.
+__device__ __forceinline__ void decode_piece(u8 *dst, const u8 *data, u32 room, bool plain, u32 skip, u32 len) {
+    if (!plain) {
+        decode_frame(dst, data, room, skip, len);
+    } else if (skip + len <= room) {
+        copy_plain(dst, data + skip, len);
+    }
+}
+
+#ifndef ONLY_FUNCTIONS
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) decode(unsigned char *base, const unsigned char *parcel) {
     const uint4 *table = (const uint4 *)parcel;
     const uint4 piece = table[blockIdx.x];
     const u32 size = table[gridDim.x].z, src = piece.z;
-    const u32 skip = piece.w & (PLAIN - 1), len = piece.w >> 16;
     if (src > size) return;
-
-    u8 *dst = base + ((u64)piece.y << 32 | piece.x);
-    if (!(piece.w & PLAIN)) {
-        decode_frame(dst, parcel + src, size - src, skip, len);
-    } else if (skip + len <= size - src) {
-        copy_plain(dst, parcel + src + skip, len);
-    }
+    decode_piece(base + ((u64)piece.y << 32 | piece.x), parcel + src, size - src, piece.w & PLAIN, piece.w & (PLAIN - 1), piece.w >> 16);
 }
+#endif

@@ -8,10 +8,11 @@ import (
 	"github.com/tierstore/tierstore/internal/errs"
 )
 
-// oustAll ends the reservations that yield: at once, or when their passes have. It is called with e.mu held, as is oust.
-func (e *Engine) oustAll(but *Reservation) {
+// oustAll ends the reservations that yield: at once, or when their passes have. One that is being made
+// spares those of its own model, since it was planned beside them. It is called with e.mu held, as is oust.
+func (e *Engine) oustAll(making *Reservation) {
 	for _, r := range e.reservations {
-		if r.yields && r != but && !r.ousted {
+		if r.yields && (making == nil || r.owner != making.owner) && !r.ousted {
 			r.oust()
 		}
 	}
@@ -34,7 +35,7 @@ func (r *Reservation) dismiss() {
 		r.setFilled(false)
 		e.calls.Go(func() {
 			if err := r.tenant.Close(); err != nil { // unloading tries again
-				e.log.Warn("freeing a schedule that has made way", "error", err)
+				e.log.Warn("freeing a schedule or a table that has made way", "error", err)
 			}
 		})
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/tierstore/tierstore/internal/kernel"
 	"github.com/tierstore/tierstore/internal/pack"
 	"github.com/tierstore/tierstore/internal/pipeline"
+	"github.com/tierstore/tierstore/nvme"
 )
 
 // decoderPatience is how long a load waits for the decoders: enough to load a compiled one, not to compile.
@@ -75,8 +76,24 @@ func (t *Tenancy) Pack(ctx context.Context, progress func(bytes int64)) error {
 	return nil // it has been logged, and each raw fetch is counted
 }
 
-// Packing reports whether the store packs, and whether all of the model is packed and can be decoded now.
-func (t *Tenancy) Packing() (on, complete bool) {
-	packs := t.model.packs
-	return packs != nil, packs != nil && packs.Complete() && t.port.MaxParcel() > 0
+// PackForHolding readies the model's packed form for a schedule or a table, and reports whether there may be one.
+// One that yields is made behind its caller's back, so it is refused rather than made to wait.
+func (t *Tenancy) PackForHolding(ctx context.Context, yields bool) (packed bool, _ error) {
+	switch packs := t.model.packs; {
+	case packs == nil:
+		return false, nil
+	case yields && (!packs.Complete() || t.port.MaxParcel() == 0 && !t.port.CannotUnpack()):
+		return false, fmt.Errorf("%w: the model is still being packed", errs.ErrBusy)
+	}
+	if err := t.Pack(ctx, nil); errors.Is(err, nvme.ErrCacheFull) || errors.Is(err, nvme.ErrCacheUnwritable) {
+		t.port.Warn("what could not be packed moves raw", "cause", err)
+	} else if err != nil {
+		return false, err
+	}
+	return t.port.AwaitDecoder(ctx) == nil, context.Cause(ctx)
+}
+
+// OpenExperts loads the kernels of expert tables on the port's device.
+func (p *Port) OpenExperts(ctx context.Context) (*kernel.Experts, error) {
+	return kernel.OpenExperts(ctx, p.Device.Device, p.host.opts.Cache, p.Counters)
 }

@@ -18,7 +18,7 @@ const (
 )
 
 var (
-	allCode       = []code{decodeCode, turnCode}
+	allCode       = []code{decodeCode, turnCode, expertsCode}
 	decodeProgram = decodeCode.Program
 )
 

@@ -2,8 +2,6 @@ package schedule
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"math"
 	"slices"
 	"sort"
@@ -11,7 +9,6 @@ import (
 	"github.com/tierstore/tierstore/internal/errs"
 	"github.com/tierstore/tierstore/internal/host"
 	"github.com/tierstore/tierstore/internal/layout"
-	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/ramcache"
 )
@@ -96,24 +93,16 @@ func (s *Schedule) pieces(ctx context.Context, top int64) (raw, packed []*host.P
 		raw, steps = append(raw, tenancy.Raw(g.extents)), append(steps, prefetch.Step{Bytes: g.extents.Len()})
 	}
 	packed = make([]*host.Piece, len(raw))
-	packing, complete := tenancy.Packing()
-	if !packing || FitsRaw(steps, top) {
+	if FitsRaw(steps, top) {
 		return raw, packed, nil
 	}
-	if !complete && s.Yields {
-		return nil, nil, fmt.Errorf("%w: the model is still being packed", errs.ErrBusy)
+	if ok, err := tenancy.PackForHolding(ctx, s.Yields); !ok || err != nil {
+		return raw, packed, err
 	}
-	if err := tenancy.Pack(ctx, nil); err != nil && !errors.Is(err, nvme.ErrCacheFull) && !errors.Is(err, nvme.ErrCacheUnwritable) {
-		return nil, nil, err
-	} else if err != nil {
-		s.port.Warn("a schedule moves raw what could not be packed", "cause", err)
+	for i := range packed {
+		packed[i] = tenancy.Packed(s.Groups[i].extents, ParcelFor(top))
 	}
-	if s.port.AwaitDecoder(ctx) == nil {
-		for i := range packed {
-			packed[i] = tenancy.Packed(s.Groups[i].extents, ParcelFor(top))
-		}
-	}
-	return raw, packed, context.Cause(ctx)
+	return raw, packed, nil
 }
 
 // stepsOf returns the order as the planner takes it, with the groups that are in no step after it, and the step that places each group.

@@ -32,6 +32,7 @@ from ._lease import Lease, Selection, Tensor
 from ._model import Model
 from ._schedule import Schedule
 from ._store import Store, connect
+from ._table import ExpertTable
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,7 @@ __all__ = [
     "DisconnectedError",
     "Draft",
     "Error",
+    "ExpertTable",
     "ForkError",
     "Group",
     "GroupInfo",

@@ -49,6 +49,10 @@ class Target(ctypes.Structure):
     )
 
 
+class Choices(ctypes.Structure):
+    _fields_ = (("experts", c_size_t), ("slots", c_size_t), ("count", c_int64), ("wide", c_int32))
+
+
 class Weight(ctypes.Structure):
     _fields_ = (
         ("name", c_char_p),
@@ -103,6 +107,11 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "step": (_HANDLE, c_size_t, c_int32),
     "join": (_HANDLE,),
     "schedule_close": (_HANDLE,),
+    "table_open": (_HANDLE, _HANDLE, _TEXT, _WAIT, _NEW_HANDLE),
+    "table_info": (_HANDLE, _NEW_JSON),
+    "waves": (_HANDLE, c_int32, c_int64, POINTER(c_int32)),
+    "fetch": (_HANDLE, c_size_t, c_int32, c_int32, POINTER(Choices)),
+    "table_close": (_HANDLE,),
     "publish": (_HANDLE, _TEXT, POINTER(Weight), c_size_t, _WAIT, _NEW_HANDLE),
     "find": (_HANDLE, _TEXT, _TEXT, _WAIT, _NEW_HANDLE),
     "draft_begin": (_HANDLE, _TEXT, _TEXT, _WAIT, _NEW_HANDLE),

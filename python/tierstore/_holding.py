@@ -31,7 +31,7 @@ class Holding:
         self._viewed: list[weakref.ref[torch.UntypedStorage]] = []
 
     def sleep(self, to: Literal["ram", "nvme"] = "ram") -> None:
-        """Wait for all work on the device, and give the VRAM back. Replay no graph, and read no address, until `wake`."""
+        """Wait for all work on the device, and give the VRAM back. Replay no graph until `wake`."""
         call(library().tierstore_sleep, self._handle, encode(to))
 
     def wake(self) -> None:

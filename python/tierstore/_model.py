@@ -13,6 +13,7 @@ from ._errors import ArgumentError, ClosedError
 from ._info import Group, Part, bounds, define, parse_info
 from ._lease import Lease, Selection
 from ._schedule import Schedule
+from ._table import ExpertTable
 
 if TYPE_CHECKING:
     import torch
@@ -68,9 +69,10 @@ class Model:
     ) -> Schedule:
         """Decide what stays in VRAM and what streams from pinned RAM, and return once all of it has been read.
 
-        The default order is the one that this thread has been seen to repeat, and else the dense groups' own. `groups`
-        replace the model's. `resident` groups stay raw in VRAM, and `sparse` ones may be read in RAM. `vram` is the
-        most that it may take. One that `yields` closes itself as soon as anything else needs room, and cannot be captured.
+        The default order is the one that this thread has been seen to repeat, and else the dense groups' own.
+        `groups` replace the model's. `resident` groups stay raw in VRAM, and `sparse` ones may be read in RAM.
+        `vram` is the most that it may take. One that `yields` closes itself as soon as anything else needs room,
+        and cannot be captured.
         """
         options = {
             "order": listed("order", order),
@@ -83,6 +85,33 @@ class Model:
         handle, consumer = Handle(), self.store._consumer(self.store._stream(None))
         call(library().tierstore_schedule_open, consumer, self._handle, encode_json(options), out=handle)
         return Schedule(self.store, self, handle)
+
+    def expert_table(
+        self,
+        layers: Iterable[Sequence[str]] = (),
+        *,
+        groups: Iterable[Group] = (),
+        joined: Iterable[Sequence[int]] | None = None,
+        vram: int | str | None = None,
+        slots: int = 0,
+        yields: bool = False,
+    ) -> ExpertTable:
+        """Read a mixture's experts into pinned RAM, and take VRAM for slots that the device fills itself.
+
+        Each layer names a group for each of its experts; the default is all expert groups. For each layer,
+        `joined` says how many consecutive parts make each stack. `slots` is how many experts are to lie raw
+        before any lies packed in VRAM. The other options are those of `schedule`.
+        """
+        described: list[dict[str, object]] = [{"experts": listed("a layer", layer)} for layer in layers]
+        if joined is not None:
+            if len(joined := list(joined)) != len(described):
+                raise ArgumentError(f"joined has {len(joined)} entries, and needs one for each of the layers")
+            described = [layer | {"joined": list(counts)} for layer, counts in zip(described, joined, strict=True)]
+        defined = [define(group, lambda: self.info) for group in groups]
+        options = {"layers": described, "groups": defined, "vram": vram, "slots": slots, "yield": bool(yields)}
+        handle, consumer = Handle(), self.store._consumer(self.store._stream(None))
+        call(library().tierstore_table_open, consumer, self._handle, encode_json(options), out=handle)
+        return ExpertTable(self.store, self, handle)
 
     def pin(self, *groups: str) -> None:
         """Load the groups, or with none named the whole model, and keep them in the top tier."""

@@ -41,7 +41,7 @@ class Schedule(Holding):
             check(lib.tierstore_sync(store._consumer(0), None))
 
     def join(self) -> None:
-        """Have the latest step's stream wait for the copies. Call it after a pass, and before a capture ends or begins."""
+        """Have the latest step's stream wait for the copies: after a pass, and before a capture ends or begins."""
         check(library().tierstore_join(self._handle))
 
     def close(self) -> None:

@@ -1,52 +1,8 @@
-// Runs decode.cu on the CPU, with a real thread for each of a block's.
+// Runs decode.cu on the CPU.
 // Usage: host PIECES PARCEL_BYTES MEMORY_BYTES, with both on standard input. It prints the memory.
-#include <pthread.h>
-
 #include <cstdio>
-#include <cstdlib>
-#include <thread>
-#include <vector>
 
-#define __device__
-#define __global__
-#define __forceinline__ inline
-#define __launch_bounds__(...)
-#define __shared__ static
-#define __popc __builtin_popcount
-
-struct alignas(8) uint2 { unsigned x, y; };
-static uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
-
-constexpr unsigned threads = 256, lanes = 32;
-static thread_local struct { unsigned x; } threadIdx, blockIdx, gridDim;
-static pthread_barrier_t block, warps[threads / lanes];
-
-static void __syncthreads() { pthread_barrier_wait(&block); }
-
-static unsigned __shfl_up_sync(unsigned, unsigned value, unsigned step) {
-    static unsigned values[2][threads]; // used in turn, so that one barrier is enough
-    static thread_local unsigned turn;
-    const unsigned t = threadIdx.x;
-    values[turn ^= 1][t] = value;
-    pthread_barrier_wait(&warps[t / lanes]);
-    return t % lanes >= step ? values[turn][t - step] : value;
-}
-
-static unsigned __byte_perm(unsigned x, unsigned y, unsigned selector) {
-    const unsigned long long both = (unsigned long long)y << 32 | x;
-    unsigned result = 0;
-    for (int i = 0; i < 4; i++) result |= (both >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-    return result;
-}
-
-static unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
-    return ((unsigned long long)high << 32 | low) >> (shift < 32 ? shift : 32);
-}
-
-static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return __funnelshift_rc(low, high, shift % 32); }
-
+#include "cuda.h"
 #include "../decode.cu"
 
 int main(int, char **argv) {
@@ -54,18 +10,6 @@ int main(int, char **argv) {
     std::vector<unsigned char> parcel(atoi(argv[2])), memory(atoi(argv[3]));
     if (!fread(parcel.data(), parcel.size(), 1, stdin) || !fread(memory.data(), memory.size(), 1, stdin)) return 1;
 
-    pthread_barrier_init(&block, nullptr, threads);
-    for (auto &warp : warps) pthread_barrier_init(&warp, nullptr, lanes);
-    std::vector<std::thread> all;
-    for (unsigned t = 0; t < threads; t++) {
-        all.emplace_back([&, t] {
-            threadIdx.x = t, gridDim.x = pieces;
-            for (blockIdx.x = 0; blockIdx.x < pieces; blockIdx.x++) {
-                decode(memory.data(), parcel.data());
-                __syncthreads();
-            }
-        });
-    }
-    for (auto &thread : all) thread.join();
+    launch(pieces, [&] { decode(memory.data(), parcel.data()); });
     return !fwrite(memory.data(), memory.size(), 1, stdout);
 }

@@ -124,16 +124,18 @@ class Lender:
         self._refresh()
         try:
             try:
-                hold = LeaseHold(groups, self._acquire(groups, experts), self.model, self._layout[0].members)
+                return self._lease(groups, experts)
             except DamagedError:
                 self.open(*self._layout)
-                hold = LeaseHold(groups, self._acquire(groups, experts), self.model, self._layout[0].members)
-            self._holds.append(hold)
+                return self._lease(groups, experts)
         except BaseException as error:
             # A lease on its way to the stack would live as long as the traceback, which a notebook keeps.
-            hold = None  # type: ignore[assignment]
             traceback.clear_frames(error.__traceback__)
             raise
+
+    def _lease(self, groups: tuple[str, ...], experts: bool) -> LeaseHold:
+        hold = LeaseHold(groups, self._acquire(groups, experts), self.model, self._layout[0].members)
+        self._holds.append(hold)
         return hold
 
     def release(self, depth: int) -> None:

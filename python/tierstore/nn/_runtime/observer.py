@@ -102,7 +102,7 @@ class Observer:
         scopes = {scope for weight, scope in self._scopes.items() if scope.is_leased and weight not in small}
         calls = Counter(frame.node for frame in self._frames)
         steps: dict[_Frame, list[Weight]] = {frame: [] for frame in self._frames if frame in scopes}
-        resident = []
+        resident: list[Weight] = []
         for weight, scope in self._scopes.items():
             step = next((frame for frame in scope.path if frame in steps), None)
             (steps[step] if step and calls[step.node] == 1 else resident).append(weight)
