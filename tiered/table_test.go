@@ -282,7 +282,7 @@ func smallTable(t *testing.T, ram int64) *rig {
 }
 
 func TestPartsAreJoinedIntoOneStack(t *testing.T) {
-	r := smallTable(t, ampleRAM)
+	r := smallTable(t, 256*unit)
 	own := tiered.TableLayer{Experts: []string{layer(0) + ".experts.0", layer(0) + ".experts.1"}, Joined: []int{2, 1, 1}}
 	table := r.table(tiered.TableOptions{Layers: []tiered.TableLayer{own}, VRAM: 16 * unit})
 	if table.route(0, 1, 0); !slices.Equal(table.layers[0].Stacks[0].Shape, []int64{2, unit/32 + 1, 64}) {
@@ -314,7 +314,7 @@ func TestATableThatCannotBeIsRefusedWithWhatWouldDo(t *testing.T) {
 }
 
 func TestAModelHasATableAndAScheduleThatYieldTogether(t *testing.T) {
-	r := smallTable(t, ampleRAM)
+	r := smallTable(t, 256*unit)
 	table := r.table(tiered.TableOptions{VRAM: 32 * unit, Yield: true})
 	p := r.schedule(tiered.ScheduleOptions{Order: []string{layer(0) + ".experts.0"}, Yield: true})
 	for range 2 {

@@ -14,10 +14,12 @@ from ._adapters import adapters
 from ._convert.origin import Origin
 from ._convert.recipe import Recipe
 from ._runtime.controls import Controls
-from ._runtime.experts import Mixture, Views
 from ._runtime.guards import guard
 from ._runtime.handle import Handle
 from ._runtime.lender import Lender
+from ._runtime.mixture.layer import Layer
+from ._runtime.mixture.layers import Layers
+from ._runtime.mixture.leased import Views
 from ._runtime.placeholder import Placeholder
 from ._runtime.plan import survey
 from ._runtime.streamer import Streamer
@@ -74,7 +76,7 @@ def bind(
         path: experts
         for path, module in root.named_modules()
         for library in libraries
-        if route and (experts := library.find_experts(module))
+        if route and (experts := library.find_experts(module, root.get_submodule(path.rpartition(".")[0])))
     }
     stacks = {
         path: {name: id(root.get_submodule(path).get_parameter(name)) for name in experts.stacks}
@@ -94,17 +96,17 @@ def bind(
             bindings[key] = Binding(weight, placeholder, [])
 
     views: Views = {}
-    mixtures = {
-        path: Mixture(path, found[path], lender, {n: bindings[k] for n, k in keys.items()}, views)
+    layers = [
+        Layer(path, root.get_submodule(path), found[path], lender, {n: bindings[k] for n, k in keys.items()}, views)
         for path, keys in routed.items()
-    }
+    ]
     dense = {key: binding.weight for key, binding in bindings.items() if key not in by_row}
     try:
         streamer = Streamer(
             lender,
             survey(root, dense),
             {binding.weight: binding for binding in bindings.values()},
-            [group for mixture in mixtures.values() for group in mixture.groups()],
+            Layers(lender, layers),
             graphs,
         )
     except BaseException:
@@ -115,8 +117,6 @@ def bind(
     root.eval()
     guard(root)
     streamer.install()
-    for path, mixture in mixtures.items():
-        mixture.install(root.get_submodule(path), streamer)
     controls = Controls(lender, streamer, bindings.values(), owns_store)
     for library in libraries:
         for module in root.modules():

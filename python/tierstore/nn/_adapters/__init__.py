@@ -8,13 +8,13 @@ from typing import Protocol
 from torch import nn
 
 from .._runtime.controls import Controls
-from .._runtime.experts import Experts
+from .._runtime.mixture.layer import Experts
 
 
 class Adapter(Protocol):
     """The hooks that a library needs in a streamed module, which may hold its models at any depth."""
 
-    def find_experts(self, module: nn.Module) -> Experts | None:
+    def find_experts(self, module: nn.Module, parent: nn.Module) -> Experts | None:
         """Describe a module whose experts can be leased one by one."""
 
     def install(self, module: nn.Module, controls: Controls) -> None:

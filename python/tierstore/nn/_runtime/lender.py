@@ -39,6 +39,7 @@ class Lender:
         self.is_entered: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self._holds: list[Hold] = []
         self.shows_whole = False  # whether the modules have all their weights
+        self.last_budget = 0
         self.misuses = 0  # how many calls have kept a weight, or written to one
         self.out_of_turn = 0  # how often a placeholder was read in a schedule's pass
         self.on_read: Callable[[Weight], None] | None = None
@@ -57,7 +58,8 @@ class Lender:
 
     def budget(self) -> int:
         """Return the budget of the memory that leases point into."""
-        return self.store._top_budget()
+        self.last_budget = self.store._top_budget()
+        return self.last_budget
 
     def close(self) -> None:
         for model in self._models:
@@ -111,6 +113,10 @@ class Lender:
         """Return what to give `release`, to end the leases that are taken from now on."""
         return len(self._holds)
 
+    def in_pass(self) -> bool:
+        """Tell whether a schedule's pass is under way."""
+        return bool(self._holds) and not isinstance(self._holds[0], LeaseHold)
+
     def push(self, hold: Hold) -> Hold:
         """Keep a hold until `release`."""
         self._holds.append(hold)
@@ -118,7 +124,7 @@ class Lender:
 
     def hold(self, groups: tuple[str, ...], experts: bool = False) -> LeaseHold:
         """Lease groups until `release`, rebuilding a damaged entry if one is in the way."""
-        if self._holds and not isinstance(self._holds[0], LeaseHold):
+        if self.in_pass():
             self.out_of_turn += 1
             raise BusyError("the pass of a schedule has the room")  # and a lease would wait for it to end
         self._refresh()

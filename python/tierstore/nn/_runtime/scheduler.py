@@ -9,9 +9,11 @@ from typing import Any, Literal
 import torch
 
 from ... import ClosedError, DeviceError, Error, UnsupportedError
+from ..._calls import is_url
 from .cleanup import ensure
 from .hold import Hold
 from .lender import Lender
+from .mixture.layers import Layers
 from .observer import Observer, Pattern
 from .plan import Node
 from .swap import Binding
@@ -23,6 +25,8 @@ _WORTHWHILE = 32
 _FIRST_PAUSE, _LONGEST_PAUSE = 4, 4096
 # So many passes are watched for two alike, before a pause.
 _LOOKS = 4
+# No weights pack to less.
+_LEAST_PACKED = 0.6
 
 
 def is_capturing(lender: Lender) -> bool:
@@ -36,9 +40,11 @@ class Scheduler:
     replaced: a call that it does not suit puts it to sleep, runs under leases, and wakes it.
     """
 
-    def __init__(self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], graphs: bool) -> None:
+    def __init__(
+        self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], experts: Layers, graphs: bool
+    ) -> None:
         self._lender, self._root, self._bindings, self._graphs = lender, root, bindings, graphs
-        self.limit: int | None = None  # of a schedule's VRAM
+        self._experts = experts
         self.turns: Turns | None = None
         self.observer: Observer | None = None  # of the call in progress
         self.is_steady = False  # whether the last call took the steps as they come
@@ -135,7 +141,7 @@ class Scheduler:
         self._pass = None
         self._lender.release(0)
         if not self._graphs:
-            turns.schedule.close()
+            turns.close()
             return True
         if self._captured:
             warnings.warn(
@@ -148,10 +154,22 @@ class Scheduler:
 
     def wants_to_look(self) -> bool:
         """Count a call under leases, and tell whether it should be watched."""
-        if self._graphs or not self._pause:
+        if self._graphs:
             return True
-        self._pause -= 1
+        if self._pause:
+            self._pause -= 1
+        elif self._experts and not self._suits_experts():
+            self._back_off()
+        else:
+            return True
         return False
+
+    def _suits_experts(self) -> bool:
+        """A table reads every expert, which is not to be done unasked from far away, or tried with no hope."""
+        lender, nbytes = self._lender, sum(weight.nbytes for weight in self._experts.weights)
+        if any(map(is_url, lender.model.info.files)):
+            return False
+        return nbytes <= lender.budget() or nbytes * _LEAST_PACKED <= lender.store.stats()["ram_budget_bytes"]
 
     def look(self, work: Callable[[], Any], budget: int) -> Any:
         """Do an outermost call under leases, and learn from it."""
@@ -169,7 +187,11 @@ class Scheduler:
         pattern = observer.pattern(budget)
         if self._graphs and (pattern.steps or pattern.resident):
             self._make(pattern)
-        elif pattern.steps and pattern == self._last and lender.misuses == misuses:
+        elif (
+            (pattern.steps or (self._experts and pattern.resident))
+            and pattern == self._last
+            and lender.misuses == misuses
+        ):
             self._repeated = True
         else:
             self._last, self._looks = pattern, self._looks + 1
@@ -180,7 +202,7 @@ class Scheduler:
     def _make(self, pattern: Pattern) -> None:
         self._repeated, self._served = False, 0
         self._lender.plan()  # loads the model again, if that is due
-        self.turns = Turns(self._lender, pattern, self._bindings, yields=not self._graphs, vram=self.limit)
+        self.turns = Turns(self._lender, pattern, self._bindings, self._experts, yields=not self._graphs)
         self.is_steady, self._asleep = True, False
 
     def _back_off(self) -> None:
@@ -192,7 +214,7 @@ class Scheduler:
 
     def drop(self) -> None:
         if self.turns:
-            self.turns.schedule.close()
+            self.turns.close()
             self.turns = None
             self._back_off()
 
@@ -202,9 +224,9 @@ class Scheduler:
             self.drop()
         elif self.turns:
             self._asleep = True
-            self.turns.schedule.sleep(to)
+            self.turns.sleep(to)
 
     def wake(self) -> None:
         if self.turns and self._asleep:
-            self.turns.schedule.wake()
+            self.turns.wake()
             self._asleep = False

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import nn
 
-from ... import Group, TooLargeError, UnsupportedError
+from ... import TooLargeError, UnsupportedError
 from .._compat import forbid_access, tree_map_only
 from .cleanup import ensure
 from .guards import Override
 from .hold import Hold
 from .lender import Lender
+from .mixture.layers import Layers
 from .plan import Node, Plan, make_plan
 from .resident import Resident
 from .scheduler import Scheduler
@@ -32,7 +33,7 @@ class Streamer:
     """
 
     def __init__(
-        self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], experts: Sequence[Group], graphs: bool
+        self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], experts: Layers, graphs: bool
     ) -> None:
         self._lender, self._root, self._bindings, self._experts = lender, root, bindings, experts
         self._nbytes = sum(weight.nbytes for weight in bindings)
@@ -43,23 +44,26 @@ class Streamer:
         self._hooked: set[Node] = set()
         self._whole = Unit((), [])
         self.budget = self._planned_for = lender.budget()
-        lender.open(make_plan(root, self.budget), experts)
+        self._expert_groups = experts.groups()
+        lender.open(make_plan(root, self.budget), self._expert_groups)
         if lender.model.least_budget > self.budget:
-            lender.open(make_plan(root, 0), experts)
+            lender.open(make_plan(root, 0), self._expert_groups)
         if lender.model.least_budget > self.budget:
             self._refuse_budget()
 
         self.graphs = graphs
         self.resident = self._make_resident() if graphs else None
         # Out of its turn, a kept view would show other weights, so it must be possible to make one raise.
-        can_schedule = forbid_access and lender.store.device != "none" and not lender.store._connected and not experts
-        self.scheduler = Scheduler(lender, root, bindings, graphs) if can_schedule and not self.resident else None
+        can_schedule = forbid_access and lender.store.device != "none" and not lender.store._connected
+        self.scheduler = (
+            Scheduler(lender, root, bindings, experts, graphs) if can_schedule and not self.resident else None
+        )
 
     def _make_resident(self) -> Resident | None:
         if forbid_access is None:
             raise UnsupportedError(f"graphs=True needs a CUDA build of PyTorch 2.6 or later, not {torch.__version__}")
-        if self._experts and self._nbytes > self.budget:
-            raise UnsupportedError("graphs=True needs the experts to fit")
+        if not self._experts.can_lie_whole() and self._lender.store.device != "none":
+            return None
         try:
             return Resident(self._lender, self._bindings.values())
         except TooLargeError:
@@ -88,6 +92,7 @@ class Streamer:
             if (module := node.module()) is not None and getattr(module._call_impl, "node", None) is not node:
                 vars(module)["_call_impl"] = _Call(module, self._lender, self, node)
         self._hooked = wanted
+        self._experts.hook(bool(wanted))
 
     def sleep(self, to: Literal["ram", "nvme"]) -> None:
         if self.resident:
@@ -167,7 +172,7 @@ class Streamer:
         lender, scheduler = self._lender, None if self._lender.depth() else self.scheduler
         if self._plan is not lender.plan():  # a change of plan was cut short
             self.install()
-        if scheduler and not self._fits:
+        if scheduler and (self._experts or not self._fits):
             scheduler.prepare()
             done, output = scheduler.run_pass(node, partial(self._run, node, work))
             if done:
@@ -175,7 +180,9 @@ class Streamer:
         # A lease of all the weights proves that they fit, unless experts are left out of it.
         if self._experts or not self._fits:
             self.budget = lender.budget()
-        may_fit = self._whole.groups and self._nbytes <= self.budget and not self.graphs
+        # Even if a mixture fits, its leases wait for the device in every layer.
+        looks = bool(scheduler and self._experts and scheduler.wants_to_look())
+        may_fit = self._whole.groups and self._nbytes <= self.budget and not (self.graphs or looks)
         hold = self._hold_whole() if may_fit else None
         self._fits = hold is not None
         if hold:
@@ -183,7 +190,7 @@ class Streamer:
             return lender.hide(hold, work())
         if not lender.depth():
             self._follow_budget()
-        if scheduler and scheduler.wants_to_look():
+        if scheduler and (looks or (not self._experts and scheduler.wants_to_look())):
             self._hook(self._root.walk())
             return scheduler.look(partial(self._run, node, work), self.budget)
         if len(self._hooked) > len(self._units):
@@ -230,7 +237,7 @@ class Streamer:
             return
         largest = max((node.nbytes for node in self._plan.units if node.children), default=0)
         if largest > self.budget // 2 or (largest and self._lender.model.least_budget > self.budget):
-            self._lender.open(make_plan(self._root, min(self.budget, largest)), self._experts)
+            self._lender.open(make_plan(self._root, min(self.budget, largest)), self._expert_groups)
             self.install()
         self._planned_for = self.budget
 

@@ -1,15 +1,18 @@
-"""A store's schedule for a pattern, and the calls that take its steps."""
+"""A store's schedule for a pattern, with a table for any experts, and the calls that take its steps."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
-from ... import Group, Model, Schedule
+from ... import ExpertTable, Group, Model, Schedule, TooLargeError
+from ..._abi import Choices
 from .hold import Hold
 from .lender import Lender
+from .mixture.layers import Layers
 from .observer import Pattern
 from .plan import Node
 from .swap import Binding, Unit
@@ -25,10 +28,10 @@ def make_schedule(
     order = {f"step {node.path}": weights for node, weights in steps}
     fixed: dict[str, list[Weight]] = {}
     for weight in resident:
-        fixed.setdefault(f"resident {weight.group}", []).append(weight)
+        fixed.setdefault(f"resident {weight.group or weight.name}", []).append(weight)
     members = {**order, **fixed}
     schedule = model.schedule(
-        order,
+        order or list(fixed)[: 1 if options.get("yields") else 0],  # one that yields is held by a step
         groups=[Group(name, [part for w in weights for part in w.parts()]) for name, weights in members.items()],
         resident=fixed,
         sparse=[name for name, (node, _) in zip(order, steps, strict=True) if _is_table(node)],
@@ -51,21 +54,66 @@ class Turns:
     for the rest, so a read out of turn gets a copy from the files.
     """
 
-    def __init__(self, lender: Lender, pattern: Pattern, bindings: Mapping[Weight, Binding], **options: Any) -> None:
-        self.pattern, self._lender = pattern, lender
-        self.schedule, self._addresses = make_schedule(lender.model, pattern.steps, pattern.resident, **options)
-        self._resident = Unit((), [bindings[weight] for weight in pattern.resident])
+    def __init__(
+        self, lender: Lender, pattern: Pattern, bindings: Mapping[Weight, Binding], experts: Layers, yields: bool
+    ) -> None:
+        self.pattern, self._lender, self._experts = pattern, lender, experts
+        self._table: ExpertTable | None = None
+        resident = self._open(bindings, yields)
+        self._resident = Unit((), [bindings[weight] for weight in resident])
         self._units = [Unit((), [bindings[weight] for weight in weights]) for _, weights in pattern.steps]
         self.steps = {node: step for step, (node, _) in enumerate(pattern.steps)}
         self.spoiled = False  # whether a call has written to its memory
         self._stream = self._taken = self._next = 0
 
+    def _open(self, bindings: Mapping[Weight, Binding], yields: bool) -> list[Weight]:
+        """Make the schedule, and a table unless all experts fit. Return the weights that are always in place."""
+        lender, pattern, experts = self._lender, self.pattern, self._experts
+        budget, resident = lender.budget(), [*pattern.resident]
+        if experts and sum(weight.nbytes for weight in bindings) <= budget and experts.can_lie_whole():
+            with contextlib.suppress(TooLargeError):
+                whole = resident + experts.weights
+                self._schedule, self._addresses = make_schedule(lender.model, pattern.steps, whole, yields=yields)
+                return whole
+        limit = budget - experts.room_to_leave(budget) if experts else None
+        self._schedule, self._addresses = make_schedule(
+            lender.model, pattern.steps, resident, yields=yields, vram=limit
+        )
+        if experts:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(self._schedule.close)
+                self._table = experts.open_table(yields)
+                on_failure.pop_all()
+        return resident
+
+    def _holdings(self) -> list[Schedule | ExpertTable]:
+        return [self._schedule, *([self._table] if self._table else [])]
+
+    def sleep(self, to: Literal["ram", "nvme"]) -> None:
+        for holding in self._holdings():
+            holding.sleep(to)
+
+    def wake(self) -> None:
+        for holding in self._holdings():
+            holding.wake()
+
+    def close(self) -> None:
+        self._experts.forget_table()
+        for holding in self._holdings():
+            holding.close()
+
+    def _join(self) -> None:
+        for holding in self._holdings():
+            holding.join()
+
     def begin(self) -> Hold:
         """Begin a pass, which lasts until the lender releases what this returns."""
         lender = self._lender
-        hold = lender.push(_Turn(self, self._resident, self.schedule.join))
+        hold = lender.push(_Turn(self, self._resident, self._join))
         self._stream, self._taken, self._next = lender.store._stream(None), 0, 0
         self._take(0)  # a schedule that yields is held from here on
+        if self._table:
+            self._table._fetch(0, 0, Choices())  # and so is a table
         lender.show(hold, self._resident, apart=True)
         return hold
 
@@ -89,8 +137,8 @@ class Turns:
             lender.release(depth)
 
     def _take(self, last: int) -> None:
-        while self._taken <= last < len(self._units):
-            self.schedule.step(self._taken, stream=self._stream)
+        while self._taken <= last < len(self._schedule.order):
+            self._schedule.step(self._taken, stream=self._stream)
             self._taken += 1
 
 

@@ -31,7 +31,7 @@ def find_experts(module: Any) -> Experts | None:
 
 
 class Experts:
-    """Runs transformers' grouped implementation, which never waits for the device, or else the model's own loop."""
+    """Runs an implementation of transformers' that takes all experts at once, or else the model's own loop."""
 
     def __init__(self, module: Any, stacks: list[str], grouped: Any) -> None:
         self.stacks = stacks
@@ -40,7 +40,7 @@ class Experts:
             (torch, "_grouped_mm"),
             (torch.ops.transformers, "grouped_mm_fallback"),
         ]
-        self.grouped_products = [getattr(owner, name) for owner, name in spellings if hasattr(owner, name)]
+        self.products = [getattr(owner, name) for owner, name in spellings if hasattr(owner, name)]
         self._loop = type(module).forward.__wrapped__
         self._signature = inspect.signature(module.forward)
         # Only the model's own loop is sure to use a tensor that the interface has no name for.
@@ -48,17 +48,19 @@ class Experts:
         tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
         self._grouped = grouped if all(name in known for name, _ in tensors) else None
 
-    def choices(self, args: Any, kwargs: Any) -> torch.Tensor:
+    def choices(self, module: Any, args: Any, kwargs: Any) -> torch.Tensor:
         chosen: torch.Tensor = self._positional(args, kwargs)[1]
         return chosen
 
-    def is_grouped(self, module: Any) -> bool:
-        return self._grouped is not None and module.config._experts_implementation in _GROUPED
+    def is_loop(self, module: Any) -> bool:
+        return self._grouped is None or module.config._experts_implementation not in _GROUPED
 
-    def run(self, module: Any, args: Any, kwargs: Any) -> Any:
-        if self._grouped and self.is_grouped(module) and self.choices(args, kwargs).numel():
-            return self._grouped(module, *self._positional(args, kwargs))
-        return self._loop(module, *args, **kwargs)
+    def run(self, module: Any, args: Any, kwargs: Any, may_gather: bool) -> Any:
+        if self._grouped is None or self.is_loop(module) or not self.choices(module, args, kwargs).numel():
+            return self._loop(module, *args, **kwargs)
+        if may_gather:  # transformers chooses, as it would for a resident model
+            return type(module).forward(module, *args, **kwargs)
+        return self._grouped(module, *self._positional(args, kwargs))
 
     def _positional(self, args: Any, kwargs: Any) -> Any:
         return self._signature.bind(*args, **kwargs).args if kwargs else args

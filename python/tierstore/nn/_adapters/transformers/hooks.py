@@ -9,12 +9,15 @@ from torch import nn
 
 from ..._runtime.controls import Controls
 from ..._runtime.guards import Method
+from ..._runtime.mixture.layer import Experts
+from . import experts, llama4
 from .decoding import keep_one_lease
-from .experts import find_experts
 from .graphs import get_compiled_call
 from .resizing import allow_resizing
 
-__all__ = ["find_experts", "install"]
+
+def find_experts(module: nn.Module, parent: nn.Module) -> Experts | None:
+    return experts.find_experts(module) or llama4.find_experts(module, parent)
 
 
 def install(module: nn.Module, controls: Controls) -> None:
