@@ -137,6 +137,7 @@ def _run(name: str, setup: Setup, described: dict[str, Any], out: Path) -> bool:
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, nargs="?", help="a causal language model in safetensors")
+    parser.add_argument("--mixture", type=Path, help="a mixture of experts; by default one is written")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS), help="the parts to run")
     parser.add_argument("--rounds", type=int, help="default 5; what takes seconds a round stops after 3")
     parser.add_argument("--quick", action="store_true", help="a dry run: one short round, by default of a small model")
@@ -144,8 +145,9 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="default bench/results/latest.json; a dry run must name another")
     parser.add_argument("--scratch", type=Path, help="a folder on the model's disk, with room for four times the model")
     args = parser.parse_args()
-    if args.folder and not any(args.folder.glob("*.safetensors")):
-        parser.error(f"{args.folder} holds no .safetensors file")
+    for folder in filter(None, (args.folder, args.mixture)):
+        if not any(folder.glob("*.safetensors")):
+            parser.error(f"{folder} holds no .safetensors file")
     if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
     if not args.out and (args.quick or args.device == "cpu"):
@@ -164,7 +166,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="tierstore-compare-", dir=args.scratch) as scratch:
         folder = args.folder or Path(scratch, "small" if args.quick else "reference")
         device = "cuda:0" if args.device == "cuda" else "cpu"
-        setup = Setup(folder.resolve(), Path(scratch), device, args.rounds or (1 if args.quick else 5), args.quick)
+        rounds, mixture = args.rounds or (1 if args.quick else 5), args.mixture or Path(scratch, "mixture")
+        setup = Setup(folder.resolve(), Path(scratch), device, rounds, args.quick, mixture.resolve())
         os.environ["TIERSTORE_CACHE_DIR"] = str(setup.cache)
         try:
             with closing(Worker(lambda: _prepare(setup), TIMEOUT, leader=True)) as worker:

@@ -46,6 +46,7 @@ class Setup:
     device: str
     rounds: int
     quick: bool
+    mixture: Path  # which may have yet to be written
 
     @property
     def on_gpu(self) -> bool:

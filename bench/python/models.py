@@ -27,20 +27,44 @@ def write_small(folder: Path, device: str) -> None:
     _random(config, device).save_pretrained(folder)
 
 
+def _sticky_routes(steps: int, layers: int, experts: int, chosen: int) -> torch.Tensor:
+    """Route as a trained model does: some experts are favourites, and a token keeps some of the last one's."""
+    random = torch.Generator().manual_seed(0)
+    liking = torch.randn(layers, experts, generator=random) * 0.7
+    mood, routes = torch.zeros(layers, experts), []
+    for _ in range(steps):
+        mood = 0.8 * mood + 0.6 * torch.randn(layers, experts, generator=random)
+        whim = torch.randn(layers, experts, generator=random)
+        routes.append((liking + mood + 0.8 * whim).topk(chosen).indices)
+    return torch.stack(routes)
+
+
+@torch.no_grad()
 def write_mixture(folder: Path, device: str, *, small: bool) -> None:
-    layers, hidden, vocabulary = (2, 256, 512) if small else (6, 2048, 32000)
+    """Write 13 GB in OLMoE's shape. Random routers would say nothing of a cache, so these follow a script.
+
+    A token's number, modulo the script's length, lights one of the first hidden dimensions. The routers read
+    their choices from that, and the head answers with the next number. Only the other logits depend on the experts.
+    """
+    layers, hidden, steps = (4, 256, 64) if small else (16, 2048, 256)
     config = transformers.Qwen3MoeConfig(
         num_hidden_layers=layers,
         hidden_size=hidden,
-        moe_intermediate_size=hidden // 2 if device == "cpu" else 1024,
+        num_attention_heads=hidden // 128,
+        num_key_value_heads=hidden // 128 if small else 4,
+        moe_intermediate_size=hidden // 2,
         num_experts=64,
         num_experts_per_tok=8,
-        vocab_size=vocabulary,
+        norm_topk_prob=True,
+        vocab_size=512 if small else 32000,
     )
-    model = _random(config, device)
-    # Unless the token outweighs what attention averages, every token chooses the same experts.
-    model.get_input_embeddings().weight.data *= 500
-    for name, parameter in model.named_parameters():
-        if "down_proj" in name:  # or the token would drown the experts too, and a wrong one would pass the check
-            parameter.data *= 50
+    model, routes = _random(config, device), _sticky_routes(steps, layers, 64, 8).to(device)
+    lit = torch.eye(steps, device=device)
+    table = model.get_input_embeddings().weight.normal_()
+    table[:, :steps] = table[:, :steps] * 1e-3 + lit.repeat(len(table) // steps, 1) * hidden**0.5
+    model.lm_head.weight[:steps, :steps] += 4 * lit.roll(1, 0)
+    for layer, script in zip(model.model.layers, routes.unbind(1), strict=True):
+        layer.mlp.gate.weight.zero_()[:, :steps] = torch.nn.functional.one_hot(script, 64).sum(1).T / 4
+        for writer in (layer.self_attn.o_proj.weight, layer.mlp.experts.down_proj.transpose(0, 1)):
+            writer[:steps] *= 1e-3  # or it would drown the light
     model.save_pretrained(folder)
