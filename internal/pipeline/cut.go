@@ -2,6 +2,9 @@ package pipeline
 
 import "github.com/tierstore/tierstore/internal/pack"
 
+// A small source, such as an expert that a layer waits for, still keeps so many readers busy.
+const spread, minRead = 8, 1 << 20
+
 // cut divides raw bytes as parcels divide packed ones.
 func cut(total, size int64) (pieces []pack.Parcel) {
 	for off := int64(0); off < total; off += size {
@@ -17,8 +20,9 @@ func cutReads(src Source, from, to int64) (reads []pack.Parcel) {
 		src = packed.Source
 	}
 	image, _ := src.(*pack.Image)
+	size := min(max(src.Len()/spread, minRead), maxRead)
 	for from < to {
-		end := min(from+maxRead, to)
+		end := min(from+size, to)
 		if image != nil && end < to {
 			end = image.Align(end)
 		}

@@ -37,6 +37,7 @@ class Streamer:
     ) -> None:
         self._lender, self._root, self._bindings, self._experts = lender, root, bindings, experts
         self._nbytes = sum(weight.nbytes for weight in bindings)
+        self._dense_bytes = root.nbytes
         self._running = False
         self._fits = False  # whether the last call leased the whole model at once
         self._plan = Plan()  # the one that is installed
@@ -182,7 +183,8 @@ class Streamer:
             self.budget = lender.budget()
         # Even if a mixture fits, its leases wait for the device in every layer.
         looks = bool(scheduler and self._experts and scheduler.wants_to_look())
-        may_fit = self._whole.groups and self._nbytes <= self.budget and not (self.graphs or looks)
+        fits = self._nbytes <= self.budget or (self._experts and self._dense_bytes <= self.budget // 2)
+        may_fit = self._whole.groups and fits and not (self.graphs or looks)
         hold = self._hold_whole() if may_fit else None
         self._fits = hold is not None
         if hold:

@@ -27,7 +27,7 @@ class Experts:
         self._count, self._top_k = count, top_k
 
     def choices(self, module: Any, args: Any, kwargs: Any) -> torch.Tensor:
-        (hidden,) = (*args, *kwargs.values())
+        hidden = args[0] if args else kwargs["hidden_states"]
         used = hidden.reshape(self._count, -1).ne(0).any(dim=1)
         most = min(self._count, len(hidden) // self._count * self._top_k)
         experts = torch.argsort(used.int(), descending=True, stable=True)[:most]

@@ -102,7 +102,7 @@ class Layer:
                 parameters[name] = stack
             with torch.no_grad():
                 for _ in supply.waves():
-                    output = experts.run(module, args, kwargs, may_gather=slots is not None)
+                    output = experts.run(module, args, kwargs, supply.may_gather())
                     if is_loop:
                         break
             return output

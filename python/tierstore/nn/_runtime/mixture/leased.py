@@ -31,7 +31,7 @@ class Leases:
         self.lender, self.names, self.weights, self._views = lender, names, weights, views
         self.expert_bytes = sum(weight.nbytes for weight in weights) // len(names)
         self.part_counts = [[len(weight.parts(expert)) for weight in weights] for expert in range(len(names))]
-        self.offsets_checked = False
+        self.offsets_checked = self.order_checked = False
 
     def view(self, position: int, address: int) -> torch.Tensor:
         weight = self.weights[position]
@@ -48,7 +48,8 @@ class Leased:
     """A `Supply`. Whoever makes it releases its leases."""
 
     def __init__(self, layer: Leases, choices: torch.Tensor, padded: bool) -> None:
-        chosen = Counter(choices.reshape(-1).tolist())
+        self._choices: list[int] = choices.reshape(-1).tolist()
+        chosen = Counter(self._choices)
         if padded:
             del chosen[-1]
         if not all(0 <= expert < len(layer.names) for expert in chosen):
@@ -106,8 +107,18 @@ class Leased:
             self._hold_wave(expert)
         return stack.oriented(self._matrix(stack, expert)).clone()
 
-    def gather(self, stack: Stack, experts: torch.Tensor) -> None:
-        return None
+    def may_gather(self) -> bool:
+        small = len(self._choices) * self._layer.expert_bytes <= _MOST_GATHERED
+        return small and len(self._wave) == len(self._counts)
+
+    def gather(self, stack: Stack, experts: torch.Tensor) -> torch.Tensor | None:
+        if not self.may_gather() or experts.shape != (len(self._choices),):
+            return None
+        if not self._layer.order_checked:  # only once, since it waits for the device
+            if experts.tolist() != self._choices:
+                return None
+            self._layer.order_checked = True
+        return stack.oriented(torch.stack([self._matrix(stack, expert) for expert in self._choices]))
 
     def grouped(self, func: Any, rows: torch.Tensor, stack: Stack, offs: torch.Tensor) -> torch.Tensor | None:
         layer, sizes = self._layer, list(self._counts.values())

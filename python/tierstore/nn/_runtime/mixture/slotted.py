@@ -68,6 +68,9 @@ class Slotted:
                 return None
         return stack.oriented(slots.pools[stack.position][slot]).clone()
 
+    def may_gather(self) -> bool:
+        return True
+
     def gather(self, stack: Stack, experts: torch.Tensor) -> torch.Tensor | None:
         if experts.shape != self._choices.shape:  # then they are not the chosen ones
             return None
@@ -90,7 +93,8 @@ class Slotted:
 
     def batched(self, blocks: torch.Tensor, stack: Stack) -> torch.Tensor:
         layer, pool = self._slots, self._slots.pools[stack.position]
+        # Padding goes to one more row.
         product = blocks.new_zeros(len(blocks) + 1, blocks.shape[1], stack.oriented(pool).shape[-1])
-        for experts in self._choices.split(max(1, _MOST_GATHERED // pool[0].nbytes)):  # padding goes to the last row
+        for experts in torch.split(self._choices, max(1, _MOST_GATHERED // pool[0].nbytes)):
             product[experts] = torch.bmm(blocks[experts], stack.oriented(pool[layer.slot_of[experts]]))
         return self._merged(stack, product[:-1], layer.slot_of)

@@ -27,6 +27,9 @@ class Supply(Protocol):
     def select(self, stack: Stack, expert: int) -> torch.Tensor | None:
         """Return a copy of an expert's matrix, going on to its wave if need be."""
 
+    def may_gather(self) -> bool:
+        """Tell whether `gather` can answer for the choices."""
+
     def gather(self, stack: Stack, experts: torch.Tensor) -> torch.Tensor | None:
         """Return a copy of each of these experts' matrices."""
 
