@@ -36,6 +36,7 @@ class Holding:
 
     def wake(self) -> None:
         """Undo `sleep`. The addresses are the same, and the same graphs replay."""
+        self._store._need_room(self._model)
         call(library().tierstore_wake, self._handle)
 
     def _close(self, close: Callable[[Handle], int]) -> None:

@@ -37,6 +37,8 @@ class Selection:
         store, lib = self.model.store, library()
         stream = store._stream(stream)
         consumer = store._consumer(stream)
+        if store._passes.listeners:
+            store._need_room(self.model)
         lease = Lease(self, stream)
         call(lib.tierstore_acquire, consumer, self.model._handle, *self._names, out=lease._handle)
         if store._simulated:  # its tensors are read by the host, which no stream holds up

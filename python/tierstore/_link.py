@@ -28,6 +28,13 @@ class _Consumers(threading.local):
         self.by_stream: dict[int, Handle] = {}
 
 
+class _Passes(threading.local):
+    """The calls of modules that a thread is inside, each with what is to be told of a request for room."""
+
+    def __init__(self) -> None:
+        self.listeners: dict[object, Callable[[object], None]] = {}
+
+
 class Link:
     """An open store in the library."""
 
@@ -43,6 +50,12 @@ class Link:
         self._gpu = int(self.device.removeprefix("cuda:")) if self.device.startswith("cuda:") else None
         self._dlpack_device = (_dlpack.CPU, 0) if self._gpu is None else (_dlpack.CUDA, self._gpu)
         self._consumers = _Consumers()
+        self._passes = _Passes()
+
+    def _need_room(self, model: object = None) -> None:
+        """Have this thread's passes let go. A schedule yields only after its pass, so waiting inside would hang."""
+        for listener in list(self._passes.listeners.values()):
+            listener(model)
 
     def _top_budget(self) -> int:
         """Return the budget of the memory that leases point into."""

@@ -83,6 +83,7 @@ class Model:
             "yield": bool(yields),
         }
         handle, consumer = Handle(), self.store._consumer(self.store._stream(None))
+        self.store._need_room(self)
         call(library().tierstore_schedule_open, consumer, self._handle, encode_json(options), out=handle)
         return Schedule(self.store, self, handle)
 
@@ -110,11 +111,13 @@ class Model:
         defined = [define(group, lambda: self.info) for group in groups]
         options = {"layers": described, "groups": defined, "vram": vram, "slots": slots, "yield": bool(yields)}
         handle, consumer = Handle(), self.store._consumer(self.store._stream(None))
+        self.store._need_room(self)
         call(library().tierstore_table_open, consumer, self._handle, encode_json(options), out=handle)
         return ExpertTable(self.store, self, handle)
 
     def pin(self, *groups: str) -> None:
         """Load the groups, or with none named the whole model, and keep them in the top tier."""
+        self.store._need_room()
         call(library().tierstore_pin, self._handle, *encode_names(groups))
 
     def unpin(self, *groups: str) -> None:
@@ -123,10 +126,12 @@ class Model:
 
     def sleep(self, to: Literal["ram", "nvme"] = "ram") -> None:
         """Move the model down a tier or two, and return its device memory to the driver."""
+        self.store._need_room()
         call(library().tierstore_sleep, self._handle, encode(to))
 
     def wake(self) -> None:
         """Bring back as much as fits, dense groups at their old addresses."""
+        self.store._need_room()
         call(library().tierstore_wake, self._handle)
 
     def pack(self) -> None:

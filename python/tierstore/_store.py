@@ -94,7 +94,7 @@ class Store(Link):
             handle = Handle()
             check(library().tierstore_on(whole._handle, encode(name), handle))
             view = _adopt(handle, whole._connected)
-            view._whole, view.closed = whole, whole.closed
+            view._whole, view.closed, view._passes = whole, whole.closed, whole._passes
             view = whole._views.setdefault(name, view)
         return view
 
@@ -166,6 +166,7 @@ class Store(Link):
 
     def set_budget(self, vram: Size | None = None, ram: Size | None = None) -> None:
         """Change either budget. When this returns, what was over it has been given back."""
+        self._need_room()
         call(library().tierstore_set_budget, self._handle, encode_json({"vram": vram, "ram": ram}))
 
     def close(self) -> None:

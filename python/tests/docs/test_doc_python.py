@@ -30,6 +30,7 @@ def names(llama, socket):
     with tierstore.Store(vram="64MiB", ram="64MiB", socket=socket) as store:
         names = {
             "tierstore": tierstore,
+            "torch": torch,
             "store": store,
             "path": llama,
             "key": "merged",

@@ -117,6 +117,16 @@ def test_leases_serve_where_ram_cannot_hold_the_experts(mixtures, device):
     assert figure(model, "scheduled_bytes") == 0
 
 
+def test_a_wrapper_around_the_experts_stays(mixtures, device):
+    model, _ = mixtures("qwen3_moe")
+    experts, calls = model.model.layers[1].mlp.experts, []
+    forward = experts.forward
+    experts.forward = lambda *args: calls.append(None) or forward(*args)
+    for _ in range(4):
+        logits(model, tokens(device))
+    assert (len(calls), figure(model, "schedule_passes")) == (4, 2)
+
+
 def test_a_table_yields_to_sleep_and_to_a_new_budget(mixtures, device):
     model, plain = mixtures("qwen3_moe")
     ids, handle = tokens(device), model.tierstore

@@ -184,6 +184,115 @@ def test_a_schedule_yields_between_calls(nets, layers_file):
     assert figure(other, "vram_leased_bytes") + figure(other, "ram_leased_bytes") == 0
 
 
+def until_scheduled(net, same, **options):
+    for _ in range(40):
+        same(**options)
+        if figure(net, "scheduled_bytes"):
+            return
+    pytest.fail("it got no schedule")
+
+
+@pytest.mark.parametrize("in_a_step", [False, True])
+@pytest.mark.parametrize("request_", ["call", "acquire", "pin", "set_budget", "sleep"])
+def test_a_pass_makes_way_for_what_its_own_code_asks_of_the_store(nets, request_, in_a_step):
+    net, same, x = nets()
+    handle = net.tierstore
+    other = tierstore.attach(nn.Linear(x.shape[1], x.shape[1]), store=handle.store)
+    group = handle.model.info.groups[0].name
+    ask = {
+        "call": lambda: other(x),
+        "acquire": lambda: handle.model.acquire(group).release(),
+        "pin": other.tierstore.model.pin,
+        "set_budget": lambda: handle.store.set_budget(vram=figure(net, "vram_budget_bytes") * 9 // 10),
+        "sleep": handle.sleep,
+    }[request_]
+    until_scheduled(net, same)
+    (net.layers[3].up if in_a_step else net.layers[3]).register_forward_hook(lambda *_: (ask(), None)[1])
+    same()
+    assert figure(net, "scheduled_bytes") == 0
+
+
+def test_a_call_that_holds_a_weight_while_it_calls_another_model_stays_under_leases(nets):
+    net, same, x = nets()
+    other = tierstore.attach(nn.Linear(x.shape[1], x.shape[1]), store=net.tierstore.store)
+    until_scheduled(net, same)
+    net.layers[3].up.register_forward_hook(lambda module, *_: (module.weight, other(x), None)[2])
+    with pytest.raises(tierstore.BusyError, match="make the call again"):
+        net(x)
+    passes = figure(net)
+    same(20)
+    assert figure(net) == passes
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_model_is_not_closed_under_its_own_call(nets, graphs):
+    net, same, x = nets(graphs=graphs)
+    until_scheduled(net, same)
+    with net.layers[3].up.register_forward_pre_hook(lambda *_: net.tierstore.close()):
+        with pytest.raises(tierstore.LeasedError):
+            net(x)
+    same()
+
+
+@pytest.mark.parametrize("take", [lambda weight: weight, lambda weight: weight[1:]], ids=["itself", "view"])
+def test_a_part_of_a_layer_can_leave_its_weight_to_the_rest_as_under_a_lease(nets, take):
+    net, same, _ = nets()
+    until_scheduled(net, same)
+    layer, kept, sums = net.layers[3], [], set()
+    layer.up.register_forward_hook(lambda module, *_: kept.append(take(module.weight)))
+    layer.register_forward_hook(lambda *_: sums.add(kept.pop().sum().item()))
+    same()
+    until_scheduled(net, same)  # and then it is learned
+    passes = figure(net)
+    same(3)
+    assert (figure(net), len(sums)) == (passes + 3, 1)
+
+
+def test_wake_fetches_the_weights_after_the_schedule_has_made_way(nets):
+    net, same, _ = nets()
+    until_scheduled(net, same)
+    net.tierstore.model.sleep()
+    net.tierstore.wake()
+    assert figure(net, "vram_used_bytes") > 0
+
+
+def test_a_model_closes_after_its_store(nets):
+    net, same, _ = nets()
+    until_scheduled(net, same)
+    net.tierstore.store.close()
+    with pytest.raises(tierstore.ClosedError):
+        same()
+    net.tierstore.close()
+
+
+def test_a_model_for_graphs_follows_a_smaller_budget_until_it_is_captured(nets):
+    net, same, _ = nets(graphs=True)
+    same(2)
+    net.tierstore.sleep()
+    net.tierstore.store.set_budget(vram=(budget := figure(net, "vram_budget_bytes") * 3 // 4))
+    same(2)
+    assert 0 < figure(net, "scheduled_bytes") <= budget
+
+
+@pytest.mark.parametrize(("family", "share"), [("llama", 1.5), ("mixtral", 0.5)])
+def test_a_model_for_graphs_rebuilds_a_damaged_entry(saved, store, device, cache, family, share):
+    def load():
+        size = sum(file.stat().st_size for file in saved(family, device).iterdir()) // 2
+        own = store(int(size * share), cache_dir=cache)
+        return tierstore.from_pretrained(saved(family, device), store=own, dtype=torch.bfloat16, graphs=True)
+
+    model, ids = load(), tokens(device, 1, 1)
+    want = [logits(model, ids) for _ in range(2)]
+    model.tierstore.close()
+    entry = max((path for path in cache.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+    data = bytearray(entry.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    entry.chmod(0o600)
+    entry.write_bytes(data)
+    model = load()
+    torch.testing.assert_close([logits(model, ids) for _ in range(2)], want, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("share", [0.5, 1.5])
 def test_dropping_a_model_frees_its_schedule_at_once(store, share):
     own = store(int(nbytes(Net(512)) * share))

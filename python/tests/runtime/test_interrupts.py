@@ -79,6 +79,34 @@ def test_an_interrupt_at_any_bytecode_leaves_nothing_behind(ram, use, x):
     assert step > 100
 
 
+@pytest.mark.skipif(not tierstore.nn._compat.forbid_access, reason="this build of PyTorch gets no schedules")
+@pytest.mark.parametrize(
+    ("calls", "graphs", "use"),
+    [
+        pytest.param(0, True, lambda net, x: net(x), id="watched and made for graphs"),
+        pytest.param(2, False, lambda net, x: net(x), id="made"),
+        pytest.param(3, False, lambda net, x: net[1](x), id="dropped"),
+    ],
+)
+def test_an_interrupt_on_the_way_to_a_schedule_or_back_leaves_nothing_behind(calls, graphs, use, x):
+    plain = stack(5)
+    with tierstore.Store("sim", 4 * WEIGHT, 64 * WEIGHT) as store:
+        tierstore.attach(copy.deepcopy(plain), store=store, key="net")
+        for step in itertools.count(step=7):
+            net = tierstore.attach(copy.deepcopy(plain).to("meta"), store=store, key="net", graphs=graphs)
+            for _ in range(calls):
+                net(x)
+            interrupt = interrupted(lambda net=net: use(net, x), step, "line")
+            assert all(repr(parameter).startswith("streamed(") for parameter in net.parameters())
+            assert torch.equal(net(x), plain(x))
+            net.tierstore.close()
+            assert store.stats()["vram_used_bytes"] == 0
+            if not interrupt:
+                break
+        assert store.stats()["schedule_passes"]
+    assert step > 100
+
+
 def test_an_interrupted_change_of_plan_is_finished_by_the_next_call(x):
     plain = nn.Sequential(stack(3), stack(1))
     with tierstore.Store("cpu") as store:

@@ -40,7 +40,7 @@ class Lender:
         self._holds: list[Hold] = []
         self.shows_whole = False  # whether the modules have all their weights
         self.last_budget = 0
-        self.misuses = 0  # how many calls have kept a weight, or written to one
+        self.misuses = 0  # how many calls have kept a weight, written to one, or asked the store for other room
         self.out_of_turn = 0  # how often a placeholder was read in a schedule's pass
         self.on_read: Callable[[Weight], None] | None = None
         self._origin = origin
@@ -129,11 +129,7 @@ class Lender:
             raise BusyError("the pass of a schedule has the room")  # and a lease would wait for it to end
         self._refresh()
         try:
-            try:
-                return self._lease(groups, experts)
-            except DamagedError:
-                self.open(*self._layout)
-                return self._lease(groups, experts)
+            return self.despite_damage(lambda: self._lease(groups, experts))
         except BaseException as error:
             # A lease on its way to the stack would live as long as the traceback, which a notebook keeps.
             traceback.clear_frames(error.__traceback__)
@@ -181,11 +177,27 @@ class Lender:
             self._end_swap(hold, swap, misused)
         return output
 
+    def hide_unless_held(self, hold: Hold) -> bool:
+        """Put the placeholders back, unless a weight is still held and none was written to. Report which."""
+        if swap := hold.swap:
+            misused = swap.end()
+            if misused and not any(swap.loans[weight].was_written() for weight in misused):
+                swap.resume()
+                return False
+            if misused:
+                swap.rescue(None, misused)  # which raises
+            self._end_swap(hold, swap, misused)
+        return True
+
+    def is_in_use(self) -> bool:
+        """Tell whether any code holds a weight that is shown."""
+        return any(hold.swap and hold.swap.is_in_use() for hold in self._holds)
+
     def read(self, weight: Weight) -> torch.Tensor:
         """Return a weight's values, good until `release`. They are a copy, if there is no room to lease them."""
         if self.on_read:
             self.on_read(weight)
-        loan = self._shown_loan(weight)
+        loan = self.shown_loan(weight)
         if loan is None:
             self._refresh()  # which may rename its group
             if weight.group is not None:
@@ -200,21 +212,25 @@ class Lender:
         reads = weight.reads()
         runs = tensor.view(-1).split_with_sizes([read.nbytes // weight.dtype.itemsize for read in reads])
         targets = [(read.part, run.view(read.shape)) for read, run in zip(reads, runs, strict=True)]
+        self.despite_damage(lambda: self.model.copy(targets))
+        return tensor
+
+    def despite_damage(self, work: Callable[[], T]) -> T:
+        """Do some work that reads `model`, and again after rebuilding a damaged entry if one is in the way."""
         try:
-            self.model.copy(targets)
+            return work()
         except DamagedError:
             self.open(*self._layout)
-            self.model.copy(targets)
-        return tensor
+            return work()
 
     def _refresh(self) -> None:
         if self._stale:
             self.open(*self._layout)
 
     def is_shown(self, weight: Weight) -> bool:
-        return self._shown_loan(weight) is not None
+        return self.shown_loan(weight) is not None
 
-    def _shown_loan(self, weight: Weight) -> Loan | None:
+    def shown_loan(self, weight: Weight) -> Loan | None:
         for hold in self._holds:
             if hold.swap and (loan := hold.swap.loans.get(weight)):
                 return loan

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from .cleanup import ensure
 from .plan import Node
-from .weight import Leased, Weight
+from .weight import Leased, Loan, Weight
 
 # Together, the smallest weights may keep so much of the budget. A step would cost each more than it saves.
 _SMALL_SHARE = 1 / 100
@@ -33,7 +33,6 @@ class _Frame:
     node: Node
     callers: list[_Frame]  # from the outermost on
     is_leased: bool
-    seen: set[Weight] = field(default_factory=set)  # in it, or under it
 
     @property
     def path(self) -> list[_Frame]:
@@ -43,8 +42,8 @@ class _Frame:
 class Observer:
     """Serves for one outermost call."""
 
-    def __init__(self, root: Node) -> None:
-        self._root = root
+    def __init__(self, root: Node, shown_loan: Callable[[Weight], Loan | None]) -> None:
+        self._root, self._shown_loan = root, shown_loan
         self._by_name = {weight.name: weight for weight in root.weights}
         self._frames: list[_Frame] = []
         self._stack: list[_Frame] = []
@@ -70,6 +69,7 @@ class Observer:
         callers = list(self._stack)
         frame = _Frame(node, callers, is_unit or any(caller.is_leased for caller in callers))
         self._frames.append(frame)
+        loans = [(weight, loan, loan.holders()) for weight in node.weights if (loan := self._shown_loan(weight))]
         self._stack = frame.path
         try:
             if frame.is_leased:
@@ -78,18 +78,15 @@ class Observer:
             output = work()
         finally:
             self._stack = callers
-        if callers and callers[-1].is_leased:
-            for weight in frame.seen:
-                if weight.loan and weight.loan.is_viewed():  # the caller has a view of it
-                    self.note(weight)
+        for weight, loan, holders in loans:
+            if loan.holders() > holders:  # the caller has been left with it, or with a view of it
+                self.note(weight)
         return output
 
     def note(self, weight: Weight) -> None:
         """Hear that the present call needs a weight's values."""
         if not self._stack or weight.group is None:
             return
-        for frame in self._stack:
-            frame.seen.add(weight)
         earlier = self._scopes.get(weight, self._stack[-1]).path
         self._scopes[weight] = [a for a, b in zip(earlier, self._stack, strict=False) if a is b][-1]
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
 
-from ... import ClosedError, DeviceError, Error, UnsupportedError
+from ... import BusyError, ClosedError, DamagedError, DeviceError, Error, LeasedError, TooLargeError, UnsupportedError
 from ..._calls import is_url
 from .cleanup import ensure
 from .hold import Hold
@@ -56,7 +57,7 @@ class Scheduler:
 
     @property
     def in_pass(self) -> bool:
-        return self._pass is not None
+        return self._pass is not None and self._lender.depth() > 0
 
     def prepare(self) -> None:
         """Make, wake or drop the schedule, ahead of an outermost call."""
@@ -98,7 +99,9 @@ class Scheduler:
                 self.is_steady = False  # it has made way
                 return False, None
             self.is_steady, lender.out_of_turn = True, 0
-            output = work()
+            if not self._graphs:
+                lender.store._passes.listeners[self] = self._make_way
+            output = turns.end_overtime(work())
             self.is_steady &= not lender.out_of_turn
             return True, lender.hide(hold, output)
 
@@ -106,6 +109,7 @@ class Scheduler:
 
     def _end_pass(self, turns: Turns) -> None:
         self._pass = None
+        self._lender.store._passes.listeners.pop(self, None)
         self._lender.release(0)
         self._served, self._pause = self._served + 1, max(self._pause - 1, 0)
         if not self._graphs and (turns.spoiled or not self.is_steady):
@@ -116,16 +120,18 @@ class Scheduler:
                 turns.spoiled = False
             self.wake()
 
-    def take_turn(self, node: Node, work: Callable[[], Any]) -> tuple[bool, Any]:
+    def take_turn(self, node: Node, work: Callable[[], Any], is_unit: bool) -> tuple[bool, Any]:
         """Do a call within a pass. Report False, having done nothing, if the rest of the pass is to take leases."""
         turns = self.turns
         assert turns is not None
         step = turns.steps.get(node)
-        if self._lender.depth() > 1 or (step is None and node in turns.pattern.called):
+        if self._lender.depth() > 1:
             return True, work()
+        if step is None and node in turns.pattern.called:
+            return True, turns.end_overtime(work()) if is_unit else work()
         if step is not None and (self._graphs or turns.is_next(step)) and turns.can_reach(step):
             self.is_steady &= turns.is_next(step)
-            return True, turns.run(step, work)
+            return True, turns.run(step, work, is_unit)
         self.is_steady = False
         if is_capturing(self._lender):
             raise UnsupportedError(
@@ -134,9 +140,18 @@ class Scheduler:
             )
         return (False, None) if self._leave_pass(turns) else (True, work())
 
+    def _make_way(self, _: object) -> None:
+        """Go on under leases, since code inside the pass is about to ask the store for room."""
+        if self.in_pass and self.turns:
+            self.is_steady = False
+            if not self._leave_pass(self.turns):
+                raise BusyError(
+                    "a module's call holds one of its weights, and so its schedule's memory, while it asks the same "
+                    "store for more: make the call again, which then runs under leases"
+                )
+
     def _leave_pass(self, turns: Turns) -> bool:
-        assert self._pass is not None
-        if self._pass.swap and self._pass.swap.is_in_use():
+        if self._lender.is_in_use() or self._experts.are_running():
             return False
         self._pass = None
         self._lender.release(0)
@@ -173,15 +188,20 @@ class Scheduler:
 
     def look(self, work: Callable[[], Any], budget: int) -> Any:
         """Do an outermost call under leases, and learn from it."""
-        lender, observer = self._lender, Observer(self._root)
-        misuses = lender.misuses
+        lender, observer = self._lender, Observer(self._root, self._lender.shown_loan)
+        misuses, listeners = lender.misuses, lender.store._passes.listeners
+
+        def note_request(model: object) -> None:
+            lender.misuses += model is not lender.model  # a schedule would be in the way of it
 
         def run() -> Any:
+            listeners[self] = note_request
             self.observer, lender.on_read = observer, observer.note
             return observer.watch(work)
 
         def leave() -> None:
             self.observer = lender.on_read = None
+            listeners.pop(self, None)
 
         output = ensure(run, leave)
         pattern = observer.pattern(budget)
@@ -201,8 +221,15 @@ class Scheduler:
 
     def _make(self, pattern: Pattern) -> None:
         self._repeated, self._served = False, 0
-        self._lender.plan()  # loads the model again, if that is due
-        self.turns = Turns(self._lender, pattern, self._bindings, self._experts, yields=not self._graphs)
+        lender, yields = self._lender, not self._graphs
+        lender.plan()  # loads the model again, if that is due
+        try:
+            self.turns = lender.despite_damage(lambda: Turns(lender, pattern, self._bindings, self._experts, yields))
+        except BaseException as error:
+            # What was half made would hold the budget as long as the traceback, which a notebook keeps.
+            self._experts.forget_table()
+            traceback.clear_frames(error.__traceback__)
+            raise
         self.is_steady, self._asleep = True, False
 
     def _back_off(self) -> None:
@@ -213,6 +240,8 @@ class Scheduler:
         self._last, self._repeated, self._looks, self._served = None, False, 0, 0
 
     def drop(self) -> None:
+        if self.in_pass:
+            raise LeasedError("the module is inside a call, which holds its weights: do this after the call")
         if self.turns:
             self.turns.close()
             self.turns = None
@@ -220,6 +249,7 @@ class Scheduler:
 
     def sleep(self, to: Literal["ram", "nvme"]) -> None:
         if not self._graphs:
+            self._make_way(None)
             self._served = _WORTHWHILE
             self.drop()
         elif self.turns:
@@ -227,6 +257,13 @@ class Scheduler:
             self.turns.sleep(to)
 
     def wake(self) -> None:
-        if self.turns and self._asleep:
+        """Wake the schedule, or drop one that has made way, or that cannot come back and no graph needs."""
+        if self.turns is None or self.in_pass or (self._graphs and not self._asleep):
+            return
+        try:
             self.turns.wake()
             self._asleep = False
+        except (ClosedError, TooLargeError, DamagedError):
+            if self._captured:
+                raise
+            self.drop()

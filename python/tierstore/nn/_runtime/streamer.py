@@ -66,7 +66,7 @@ class Streamer:
         if not self._experts.can_lie_whole() and self._lender.store.device != "none":
             return None
         try:
-            return Resident(self._lender, self._bindings.values())
+            return self._lender.despite_damage(lambda: Resident(self._lender, self._bindings.values()))
         except TooLargeError:
             if self._lender.store.device == "none":
                 raise
@@ -109,9 +109,10 @@ class Streamer:
         if self.resident:
             self.resident.show()
             self._hook(())
-        elif self.scheduler and self.scheduler.turns:
+            return
+        if self.scheduler:
             self.scheduler.wake()
-        else:
+        if not (self.scheduler and self.scheduler.turns):
             self._lender.model.wake()
 
     def close(self) -> None:
@@ -209,7 +210,7 @@ class Streamer:
     def _run(self, node: Node, work: Callable[[], Any]) -> Any:
         lender, scheduler = self._lender, self.scheduler
         if scheduler and scheduler.in_pass:
-            done, output = scheduler.take_turn(node, work)
+            done, output = scheduler.take_turn(node, work, self._units.get(node) is not None)
             if done:
                 return output
         if node in self._units:

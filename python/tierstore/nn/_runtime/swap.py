@@ -57,12 +57,12 @@ class Swap:
 
     def begin(self) -> None:
         self._holders = list(map(sys.getrefcount, self._tensors))
-        self._put()
+        self.resume()
 
     def is_in_use(self) -> bool:
         """Tell whether `end` would find a weight that is still held."""
         misused = self.end()
-        self._put()
+        self.resume()
         return bool(misused)
 
     def end(self) -> list[Weight]:
@@ -86,7 +86,8 @@ class Swap:
         memory = {self.loans[weight].storage_id for weight in misused}
         return tree_map_only(torch.Tensor, lambda t: t.clone() if shares(t, memory) else t, output)
 
-    def _put(self) -> None:
+    def resume(self) -> None:
+        """Undo `end`."""
         for parameters, name, placeholder, tensor in self._slots:
             if parameters.get(name) is placeholder:
                 parameters[name] = tensor

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from ... import ExpertTable, Group, Model, Schedule, TooLargeError
+from ... import ClosedError, ExpertTable, Group, Model, Schedule, TooLargeError
 from ..._abi import Choices
 from .hold import Hold
 from .lender import Lender
@@ -65,6 +65,7 @@ class Turns:
         self.steps = {node: step for step, (node, _) in enumerate(pattern.steps)}
         self.spoiled = False  # whether a call has written to its memory
         self._stream = self._taken = self._next = 0
+        self._overtime: Hold | None = None  # a turn that has outlasted its call
 
     def _open(self, bindings: Mapping[Weight, Binding], yields: bool) -> list[Weight]:
         """Make the schedule, and a table unless all experts fit. Return the weights that are always in place."""
@@ -104,13 +105,15 @@ class Turns:
 
     def _join(self) -> None:
         for holding in self._holdings():
-            holding.join()
+            with contextlib.suppress(ClosedError):  # as when its store was
+                holding.join()
 
     def begin(self) -> Hold:
         """Begin a pass, which lasts until the lender releases what this returns."""
         lender = self._lender
         hold = lender.push(_Turn(self, self._resident, self._join))
         self._stream, self._taken, self._next = lender.store._stream(None), 0, 0
+        self._overtime = None
         self._take(0)  # a schedule that yields is held from here on
         if self._table:
             self._table._fetch(0, 0, Choices())  # and so is a table
@@ -124,17 +127,36 @@ class Turns:
         """Tell whether the step lies ahead in this pass."""
         return step >= self._next and self._lender.store._stream(None) == self._stream
 
-    def run(self, step: int, work: Callable[[], Any]) -> Any:
-        """Take the steps up to this one, and do the work in its turn."""
+    def run(self, step: int, work: Callable[[], Any], is_unit: bool) -> Any:
+        """Take the steps up to this one, and do the work in its turn.
+
+        A part of a unit may leave its weights to the rest of the unit, as it can under a lease. The turn then
+        lasts until `end_overtime`, and other steps' weights are read out of turn.
+        """
         lender, unit = self._lender, self._units[step]
         self._take(step)
         self._next, depth = step + 1, lender.depth()
         try:
             hold = lender.push(_Turn(self, unit, None))
             lender.show(hold, unit, apart=True)
-            return lender.hide(hold, work())
+            output = work()
+            if is_unit:
+                return lender.hide(hold, output)
+            if not lender.hide_unless_held(hold):
+                self._overtime, depth = hold, depth + 1
+            return output
         finally:  # if this is cut short, the outermost call finishes it
             lender.release(depth)
+
+    def end_overtime(self, output: Any) -> Any:
+        """Return a unit's output, in memory of its own where it views such a turn's."""
+        hold, self._overtime = self._overtime, None
+        if hold:
+            try:
+                return self._lender.hide(hold, output)
+            finally:
+                self._lender.release(1)
+        return output
 
     def _take(self, last: int) -> None:
         while self._taken <= last < len(self._schedule.order):

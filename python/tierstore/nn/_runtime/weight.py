@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -72,6 +73,10 @@ class Loan:
 
     def is_viewed(self) -> bool:
         return _compat.storage_users(self.storage_id) > self._viewers
+
+    def holders(self) -> int:
+        """Return a count that rises with each reference to the parameter, and each view of it."""
+        return sys.getrefcount(self.tensor) + _compat.storage_users(self.storage_id)
 
     def was_written(self) -> bool:
         return _compat.write_count(self.alias) != 0

@@ -73,6 +73,9 @@ class Layer:
         """Return how many parts an expert has in each stack."""
         return self._leases.part_counts[0]
 
+    def is_running(self) -> bool:
+        return any(stack.supply for stack in self._stacks.values())
+
     def hook(self, hooked: bool) -> None:
         if (module := self._module()) is not None and hooked:
             vars(module)["forward"] = Method(self._forward, module)

@@ -14,6 +14,7 @@ from .slotted import Slots
 class Layers:
     def __init__(self, lender: Lender, layers: Sequence[Layer]) -> None:
         self._lender, self._layers = lender, layers
+        self._hooked = False
         self.weights = [weight for layer in layers for weight in layer.weights]
 
     def __bool__(self) -> bool:
@@ -23,8 +24,13 @@ class Layers:
         return [group for layer in self._layers for group in layer.groups()]
 
     def hook(self, hooked: bool) -> None:
-        for layer in self._layers:
-            layer.hook(hooked)
+        if hooked != self._hooked:  # or a wrapper that the program has put around `forward` would be lost
+            for layer in self._layers:
+                layer.hook(hooked)
+            self._hooked = hooked
+
+    def are_running(self) -> bool:
+        return any(layer.is_running() for layer in self._layers)
 
     def can_lie_whole(self) -> bool:
         """Tell whether a store can lay out each stack with no gap between its experts."""
