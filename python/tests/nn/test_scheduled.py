@@ -228,9 +228,9 @@ def test_a_call_that_holds_a_weight_while_it_calls_another_model_stays_under_lea
 def test_a_model_is_not_closed_under_its_own_call(nets, graphs):
     net, same, x = nets(graphs=graphs)
     until_scheduled(net, same)
-    with net.layers[3].up.register_forward_pre_hook(lambda *_: net.tierstore.close()):
-        with pytest.raises(tierstore.LeasedError):
-            net(x)
+    hook = net.layers[3].up.register_forward_pre_hook(lambda *_: net.tierstore.close())
+    with hook, pytest.raises(tierstore.LeasedError):
+        net(x)
     same()
 
 
@@ -274,22 +274,23 @@ def test_a_model_for_graphs_follows_a_smaller_budget_until_it_is_captured(nets):
     assert 0 < figure(net, "scheduled_bytes") <= budget
 
 
-@pytest.mark.parametrize(("family", "share"), [("llama", 1.5), ("mixtral", 0.5)])
-def test_a_model_for_graphs_rebuilds_a_damaged_entry(saved, store, device, cache, family, share):
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_model_for_graphs_rebuilds_an_entry_that_is_damaged_after_its_load(saved, store, device, cache, family):
     def load():
-        size = sum(file.stat().st_size for file in saved(family, device).iterdir()) // 2
-        own = store(int(size * share), cache_dir=cache)
+        size = sum(file.stat().st_size for file in saved(family, device).iterdir()) // 4
+        own = store(size, cache_dir=cache)
         return tierstore.from_pretrained(saved(family, device), store=own, dtype=torch.bfloat16, graphs=True)
 
     model, ids = load(), tokens(device, 1, 1)
     want = [logits(model, ids) for _ in range(2)]
-    model.tierstore.close()
-    entry = max((path for path in cache.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
-    data = bytearray(entry.read_bytes())
-    data[len(data) // 2] ^= 0xFF
+    if family == "mixtral":  # its table is yet to read the experts that no call has chosen
+        model = load()
+    model.tierstore.sleep("nvme")
+    (entry,) = cache.rglob("*.entry")
     entry.chmod(0o600)
-    entry.write_bytes(data)
-    model = load()
+    with entry.open("r+b") as file:
+        file.seek(entry.stat().st_size // 2)
+        file.write(bytes(1 << (16 if family == "mixtral" else 19)))
     torch.testing.assert_close([logits(model, ids) for _ in range(2)], want, rtol=0, atol=0)
 
 
