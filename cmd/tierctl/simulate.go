@@ -23,10 +23,11 @@ func simulateCommand(con *console) *cobra.Command {
 	var f simulateFlags
 	cmd := &cobra.Command{
 		Use:   "simulate TRACE",
-		Short: "Replay a trace through the store's policy, LRU, LFU and Belady",
-		Long: `Simulate replays an access trace through the policy code of the live store, and
-through LRU, LFU and Belady's rule, and shows what each would upload. It reads no
-weights and opens no device. Record a trace with --trace; - is standard input.
+		Short: "Replay a trace through the store's policies, LRU, LFU and Belady",
+		Long: `Simulate replays an access trace through the policy code of the live store, that
+of an expert table ("device"), LRU, LFU and Belady's rule, and shows what each
+would upload. It reads no weights and opens no device. Record a trace with
+--trace; - is standard input.
 
 Belady needs the future, so the trace is kept in memory, as integers.`,
 		Example: `  tierctl simulate run.jsonl --vram 20GiB

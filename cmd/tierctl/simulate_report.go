@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"fmt"
 
 	"github.com/tierstore/tierstore/cmd/tierctl/internal/replay"
@@ -46,7 +47,21 @@ func (r *simulateReport) render(p *page) {
 		renderCurve(p, r.Curve)
 	}
 	p.linef("")
+	if why := r.fallback(); why != "" {
+		p.linef("A dash means leases and no expert table: %s.", why)
+	}
 	p.linef("%s", r.BeladyNote)
+}
+
+// fallback returns why some budget gets no expert table. It is the same reason for all.
+func (r *simulateReport) fallback() (why string) {
+	if r.Point != nil {
+		why = r.Policies.Device.Fallback
+	}
+	if r.Curve != nil {
+		why = cmp.Or(why, r.Curve[0].Policies.Device.Fallback)
+	}
+	return why
 }
 
 func renderPolicies(p *page, all replay.Policies) {
@@ -56,20 +71,28 @@ func renderPolicies(p *page, all replay.Policies) {
 			fmt.Sprintf("%.1f%%", 100*r.ResidentRate), size.Format(r.WastedBytes),
 		}
 	}
+	device := row("device", all.Device.Result)
+	if all.Device.Fallback != "" {
+		device = []string{"device", "-", "-", "-", "-"}
+	}
 	p.table("lrrrr", [][]string{
 		{"POLICY", "UPLOADED", "HITS", "WITHOUT PREFETCHED", "WASTED"},
-		row("default", all.Default), row("lru", all.LRU), row("lfu", all.LFU), row("belady", all.Belady),
+		row("default", all.Default), row("lru", all.LRU), row("lfu", all.LFU), row("belady", all.Belady), device,
 	})
 }
 
 func renderCurve(p *page, curve []replay.Point) {
-	rows := [][]string{{"VRAM", "DEFAULT UPLOADS", "LRU", "LFU", "BELADY"}}
+	rows := [][]string{{"VRAM", "DEFAULT UPLOADS", "LRU", "LFU", "BELADY", "DEVICE"}}
 	for _, point := range curve {
 		row, all := []string{size.Format(point.Budget)}, point.Policies
 		for _, r := range []replay.Result{all.Default, all.LRU, all.LFU, all.Belady} {
 			row = append(row, size.Format(r.UploadedBytes))
 		}
-		rows = append(rows, row)
+		device := "-"
+		if all.Device.Fallback == "" {
+			device = size.Format(all.Device.UploadedBytes)
+		}
+		rows = append(rows, append(row, device))
 	}
-	p.table("rrrrr", rows)
+	p.table("rrrrrr", rows)
 }

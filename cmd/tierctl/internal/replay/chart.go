@@ -29,12 +29,13 @@ type Chart struct {
 // series differ in dash and width as well as colour, since their lines often coincide.
 var series = []struct {
 	name, stroke string
-	of           func(Policies) Result
+	of           func(Policies) (_ Result, drawn bool)
 }{
-	{"default", `stroke="#0072b2" stroke-width="3.5"`, func(p Policies) Result { return p.Default }},
-	{"LRU", `stroke="#d55e00" stroke-width="2"`, func(p Policies) Result { return p.LRU }},
-	{"LFU", `stroke="#009e73" stroke-width="2.5" stroke-dasharray="8 6"`, func(p Policies) Result { return p.LFU }},
-	{"Belady", `stroke="#222" stroke-width="2" stroke-dasharray="2 4"`, func(p Policies) Result { return p.Belady }},
+	{"default", `stroke="#0072b2" stroke-width="3.5"`, func(p Policies) (Result, bool) { return p.Default, true }},
+	{"LRU", `stroke="#d55e00" stroke-width="2"`, func(p Policies) (Result, bool) { return p.LRU, true }},
+	{"LFU", `stroke="#009e73" stroke-width="2.5" stroke-dasharray="8 6"`, func(p Policies) (Result, bool) { return p.LFU, true }},
+	{"Belady", `stroke="#222" stroke-width="2" stroke-dasharray="2 4"`, func(p Policies) (Result, bool) { return p.Belady, true }},
+	{"device", `stroke="#cc79a7" stroke-width="2.5" stroke-dasharray="12 4 3 4"`, func(p Policies) (Result, bool) { return p.Device.Result, p.Device.Fallback == "" }},
 }
 
 // SVG returns the picture.
@@ -42,7 +43,8 @@ func (c Chart) SVG() []byte {
 	var most int64
 	for _, p := range c.Points {
 		for _, s := range series {
-			most = max(most, s.of(p.Policies).UploadedBytes)
+			r, _ := s.of(p.Policies)
+			most = max(most, r.UploadedBytes)
 		}
 	}
 	x := newAxis(c.Points[0].Budget, c.Points[len(c.Points)-1].Budget, plotLeft, plotRight)
@@ -62,8 +64,12 @@ func (c Chart) SVG() []byte {
 	for i, s := range series {
 		var path []string
 		for _, p := range c.Points {
-			px, py := x.pixel(float64(p.Budget)), y.pixel(float64(s.of(p.Policies).UploadedBytes))
-			path = append(path, fmt.Sprintf("%.1f,%.1f", px, py))
+			if r, drawn := s.of(p.Policies); drawn {
+				path = append(path, fmt.Sprintf("%.1f,%.1f", x.pixel(float64(p.Budget)), y.pixel(float64(r.UploadedBytes))))
+			}
+		}
+		if path == nil {
+			continue
 		}
 		pic.addf(`<polyline points="%s" fill="none" stroke-linejoin="round" %s/>`, strings.Join(path, " "), s.stroke)
 		legend := float64(plotLeft + 120*i)

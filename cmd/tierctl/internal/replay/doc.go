@@ -1,5 +1,5 @@
-// Package replay runs an access trace through the store's own policy, and
-// through LRU, LFU and Belady's rule, and counts what each uploads.
+// Package replay runs an access trace through the store's own policy, an expert
+// table's, LRU, LFU and Belady's rule, and counts what each uploads.
 //
 // [Load] reads a trace once, checks that its records agree with each other, and
 // keeps them as integers: Belady needs the future, and a curve needs many runs.

@@ -36,6 +36,7 @@ func (l *live) apply(e event) bool {
 	case trace.Declare:
 		l.declare(e.subject)
 	case trace.Acquire:
+		l.top.countHits(indexes)
 		if !l.cursor(e.subject).Acquire(groups) {
 			return false
 		}

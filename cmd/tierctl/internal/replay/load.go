@@ -88,6 +88,7 @@ func (l *loader) finish(warnings []string) (*Trace, error) {
 		return nil, errors.New(cause)
 	}
 	l.Warnings = warnings
+	l.mixture = newMixture(l.Trace, func(g int32) string { return l.states[g].name })
 	for m, first := range l.firstNamed {
 		if len(l.models[m]) == 0 {
 			l.Warnings = append(l.Warnings, fmt.Sprintf("line %d names the model %.200q, which has no groups", first.line, first.name))

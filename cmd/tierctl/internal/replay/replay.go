@@ -25,12 +25,20 @@ type Result struct {
 	WastedBytes int64 `json:"wasted_bytes"`
 }
 
+// DeviceResult is what expert tables did, beside dense groups that stay.
+type DeviceResult struct {
+	Result
+	// Fallback says why there can be no table. Leases serve then, so the result is the default policy's.
+	Fallback string `json:"fallback,omitempty"`
+}
+
 // Policies holds each policy's result at one budget.
 type Policies struct {
-	Default Result `json:"default"`
-	LRU     Result `json:"lru"`
-	LFU     Result `json:"lfu"`
-	Belady  Result `json:"belady"`
+	Default Result       `json:"default"`
+	LRU     Result       `json:"lru"`
+	LFU     Result       `json:"lfu"`
+	Belady  Result       `json:"belady"`
+	Device  DeviceResult `json:"device"`
 }
 
 // Point is a budget and its results.
@@ -64,14 +72,22 @@ func (t *Trace) Run(ctx context.Context, budgets ...int64) ([]Point, error) {
 		start(&results.LRU, func(top *tier) policy { return newRival(top, leastRecent) })
 		start(&results.LFU, func(top *tier) policy { return newRival(top, leastFrequent) })
 		start(&results.Belady, func(top *tier) policy { return newRival(top, furthest(future())) })
+		if results.Device.Fallback = t.mixture.refuses(budget); results.Device.Fallback == "" {
+			start(&results.Device.Result, newDevice)
+		}
 	}
 	if err := runs.Wait(); err != nil {
 		return nil, err
 	}
+	for i := range points {
+		if results := &points[i].Policies; results.Device.Fallback != "" {
+			results.Device.Result = results.Default
+		}
+	}
 	return points, nil
 }
 
-// policy moves groups in and out of a tier.
+// policy moves groups in and out of a tier, and counts its hits there.
 type policy interface {
 	// apply reports whether it found room for the groups that e holds.
 	apply(e event) bool
@@ -82,10 +98,7 @@ func (t *Trace) replay(ctx context.Context, top *tier, p policy) (Result, error)
 		if i%1024 == 0 && ctx.Err() != nil {
 			return Result{}, context.Cause(ctx)
 		}
-		switch e.kind {
-		case trace.Acquire:
-			top.countHits(t.groupsOf(e))
-		case trace.Wake:
+		if e.kind == trace.Wake {
 			e = t.fitting(e, top.budget)
 		}
 		if !p.apply(e) {

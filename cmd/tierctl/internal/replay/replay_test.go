@@ -199,7 +199,7 @@ func TestChartIsValidForAnyFigures(t *testing.T) {
 			Texts []string   `xml:"text"`
 		}
 		err := xml.Unmarshal(svg, &picture)
-		if err != nil || len(picture.Lines) != 4 || len(picture.Texts) > 32 || strings.Contains(string(svg), "NaN") {
+		if err != nil || len(picture.Lines) != 5 || len(picture.Texts) > 33 || strings.Contains(string(svg), "NaN") {
 			t.Fatalf("%v in %s", err, svg)
 		}
 	})

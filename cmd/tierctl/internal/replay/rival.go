@@ -79,6 +79,9 @@ func newRival(top *tier, worth rule) *rival {
 
 func (r *rival) apply(e event) bool {
 	t := r.top.trace
+	if e.kind == trace.Acquire {
+		r.top.countHits(t.groupsOf(e))
+	}
 	if e.holds() && !r.hold(t.groupsOf(e)) {
 		return false
 	}

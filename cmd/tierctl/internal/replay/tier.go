@@ -55,7 +55,7 @@ func (t *tier) evict(g int32) {
 	t.states[g] = absent
 }
 
-// countHits is called before the policy learns of the acquire.
+// countHits is called before an acquire moves anything.
 func (t *tier) countHits(groups []int32) {
 	for _, g := range groups {
 		if t.found[t.states[g]]++; t.states[g] == prefetched {

@@ -20,6 +20,7 @@ type Trace struct {
 	events    []event
 	refs      []int32 // the events' lists of groups, end to end
 	peaks     []peak  // rising
+	mixture   *mixture
 }
 
 type group struct {
