@@ -38,11 +38,11 @@ func (t *Table) build(ctx context.Context) error {
 	if t.reservation, err = t.model.Reserve(ctx, kindName, bytes, t.Yields, t); err != nil {
 		return err
 	}
+	ctx, stop := t.reservation.Filling(ctx) // the wait for room too: whoever ousts the table may hold that room, and waits for t.mu
+	defer stop()
 	if err := t.reservation.Take(ctx); err != nil {
 		return err
 	}
-	ctx, stop := t.reservation.Filling(ctx)
-	defer stop()
 	if t.kernels, err = t.port.OpenExperts(ctx); err != nil {
 		return err
 	}
