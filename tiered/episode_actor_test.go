@@ -44,7 +44,7 @@ type actor struct {
 	place    int // in a pass
 	held     []holding
 	output   *buffer
-	firmSeen int64    // the schedules that had ended when its step began
+	firmSeen int64    // the firm schedules and tables that had ended when its step began
 	kernels  []kernel // queued since the last check
 }
 
@@ -121,11 +121,12 @@ func (a *actor) allow(ctx context.Context, m *loaded, err error, kinds ...error)
 	if a.closing.Load() && a.connected {
 		kinds = append(kinds, tiered.ErrDisconnected)
 	}
-	if tooLarge, ok := errors.AsType[*tiered.TooLargeError](err); ok && !strings.Contains(err.Error(), "schedule") &&
+	if tooLarge, ok := errors.AsType[*tiered.TooLargeError](err); ok && !strings.Contains(err.Error(), "schedule") && !strings.Contains(err.Error(), "expert table") &&
 		(tooLarge.Needed <= tooLarge.Budget || tooLarge.Budget == a.roomyBudget()) {
 		return fmt.Errorf("refused what fits: %w", err)
 	}
-	if a.faulty && strings.Contains(err.Error(), errInjected.Error()) { // only its text crosses a socket
+	unpinned := errors.Is(err, vram.ErrOutOfMemory) && strings.Contains(err.Error(), "could not be pinned") // by an earlier fault
+	if a.faulty && (unpinned || strings.Contains(err.Error(), errInjected.Error())) {                       // only its text crosses a socket
 		a.refused(errInjected)
 		return nil
 	}

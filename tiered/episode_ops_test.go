@@ -27,6 +27,7 @@ var operations = []operation{
 	{"set a budget", 6, (*actor).setBudget},
 	{"pack", 2, (*actor).packModel},
 	{"schedule", 8, (*actor).schedule},
+	{"make an expert table", 8, (*actor).table},
 	{"unload", 3, (*actor).unload},
 	{"close the consumer", 3, (*actor).closeConsumer},
 }

@@ -153,7 +153,7 @@ type world struct {
 	faulting atomic.Bool
 	closing  atomic.Bool
 
-	firmBegun, firmEnded atomic.Int64 // schedules that do not yield
+	firmBegun, firmEnded atomic.Int64 // schedules and tables that do not yield
 }
 
 // front is a store that consumers use: the server as one device sees it, or one of its clients.

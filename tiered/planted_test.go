@@ -33,6 +33,9 @@ func TestPlantedFaults(t *testing.T) {
 		"a schedule reuses a slot early": {
 			"../prefetch/schedule_lay.go", "r.done = i + 1", "r.done = i", "wrong bytes",
 		},
+		"a table gives an expert the slot that it has lost": {
+			"../prefetch/slots.go", "*s.link(place, int(e)), s.places[place].expert = Nowhere, Nowhere", "s.places[place].expert = Nowhere", "of an expert table",
+		},
 		"a failed acquire keeps its room": {
 			"../internal/engine/acquire.go", "\t\te.revoke(l)\n", "\t\tl.unlist()\n", "the ledger has",
 		},
