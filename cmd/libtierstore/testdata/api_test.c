@@ -255,6 +255,98 @@ static void test_schedule(void) {
 	OK(tierstore_close(sim));
 }
 
+enum { EXPERTS = 4, EXPERT = 1 << 18 };
+
+// Routes through all waves, of which exactly one must give each expert a slot that holds it.
+static void check_routing(tierstore_consumer on, tierstore_table table, uintptr_t stack, const int64_t *chosen, int count) {
+	int64_t slots[8];
+	int32_t waves, times[8] = {0};
+	OK(tierstore_waves(table, 0, count, &waves));
+	for (int wave = 0; wave < waves; wave++) {
+		OK(tierstore_fetch(table, 0, 0, wave, &(tierstore_choices){(uintptr_t)chosen, (uintptr_t)slots, count, .wide = 1}));
+		OK(tierstore_sync(on, NULL));
+		for (int i = 0; i < count; i++) {
+			if (slots[i] < 0) continue;
+			const char *slot = (const char *)stack + slots[i] * EXPERT;
+			REQUIRE(slot[0] == 'A' + chosen[i] && memcmp(slot, slot + 1, EXPERT - 1) == 0);
+			times[i]++;
+		}
+	}
+	for (int i = 0; i < count; i++) REQUIRE(times[i] == (chosen[i] >= 0 && chosen[i] < EXPERTS));
+	OK(tierstore_join(table));
+}
+
+static tierstore_model publish_mixture(tierstore_consumer on) {
+	static char experts[EXPERTS][EXPERT], labels[EXPERTS][32];
+	static const int64_t length[] = {EXPERT};
+	tierstore_weight weights[EXPERTS];
+	tierstore_model mixture;
+	for (int e = 0; e < EXPERTS; e++) {
+		memset(experts[e], 'A' + e, EXPERT);
+		snprintf(labels[e], sizeof labels[e], "layers.0.experts.%d.w", e);
+		weights[e] = (tierstore_weight){labels[e], "U8", length, 1, {.host = experts[e], .bytes = EXPERT}};
+	}
+	OK(tierstore_publish(on, "mixture", weights, EXPERTS, NULL, &mixture));
+	return mixture;
+}
+
+static void test_table(void) {
+	tierstore_store sim;
+	tierstore_consumer on;
+	tierstore_table table;
+	tierstore_lease lease;
+	int32_t waves;
+	char *json;
+	const char *expert = "layers.0.experts.1";
+	const int64_t token[] = {3, -1}, prompt[] = {2, 0, 3, 1, 2, -1}, stray[] = {EXPERTS, 1};
+	const tierstore_choices none = {0};
+	OK(tierstore_open("{\"device\": \"sim\", \"vram\": \"640KiB\", \"ram\": \"16MiB\"}", &sim));
+	OK(tierstore_consumer_open(sim, 0, &on));
+	tierstore_model mixture = publish_mixture(on);
+	FAILS(tierstore_table_open(consumer, model, NULL, NULL, &table), ARGUMENT, "use leases");
+	FAILS(tierstore_table_open(on, mixture, NULL, NULL, NULL), ARGUMENT, "table is NULL");
+	FAILS(tierstore_table_open(on, mixture, "{\"solts\": 2}", NULL, &table), ARGUMENT, "solts");
+	FAILS(tierstore_table_open(on, mixture, "{\"layers\": [{\"experts\": [\"absent\"]}]}", NULL, &table), NOT_FOUND, "absent");
+	FAILS(tierstore_table_open(on, mixture, "{\"vram\": \"256KiB\"}", NULL, &table), TOO_LARGE, "use leases");
+	REQUIRE(tierstore_error_needed() > 2 * EXPERT);
+
+	OK(tierstore_table_open(on, mixture, NULL, NULL, &table));
+	FAILS(tierstore_table_info(table, NULL), ARGUMENT, "json is NULL");
+	OK(tierstore_table_info(table, &json));
+	REQUIRE(number_after(json, "\"layers\"", "\"experts\":") == EXPERTS && number_after(json, "\"layers\"", "\"slots\":") == 2);
+	uintptr_t stack = number_after(json, "\"stacks\"", "\"address\":");
+	const int32_t *map = (const int32_t *)number_after(json, "\"layers\"", "\"map\":");
+	tierstore_free(json);
+
+	FAILS(tierstore_waves(table, 0, 1, NULL), ARGUMENT, "waves is NULL");
+	FAILS(tierstore_waves(table, 1, 1, &waves), ARGUMENT, "no layer 1");
+	FAILS(tierstore_fetch(table, 0, 0, 0, NULL), ARGUMENT, "choices is NULL");
+	FAILS(tierstore_fetch(table, 0, 0, 0, &(tierstore_choices){.count = 1}), ARGUMENT, "no address");
+	FAILS(tierstore_fetch(table, 0, 0, 1, &none), ARGUMENT, "no wave 1");
+	FAILS(tierstore_fetch(mixture, 0, 0, 0, &none), ARGUMENT, "is a model, not a table");
+	check_routing(on, table, stack, token, 2);
+	REQUIRE(map[3] >= 0 && map[0] == -1);
+	check_routing(on, table, stack, prompt, 6);
+	check_routing(on, table, stack, stray, 2);
+	FAILS(tierstore_fetch(table, 0, 0, 0, &none), ARGUMENT, "name no expert");
+	FAILS(tierstore_acquire(on, mixture, &expert, 1, NULL, &lease), BUSY, "expert table");
+	FAILS(tierstore_unload(mixture, NULL), LEASED, "expert table");
+
+	OK(tierstore_sleep(table, "ram", NULL));
+	FAILS(tierstore_fetch(table, 0, 0, 0, &none), ARGUMENT, "asleep");
+	OK(tierstore_wake(table, NULL));
+	check_routing(on, table, stack, prompt, 6);
+	OK(tierstore_table_close(table));
+	FAILS(tierstore_fetch(table, 0, 0, 0, &none), CLOSED, "table");
+
+	OK(tierstore_table_open(on, mixture, "{\"yield\": true}", NULL, &table));
+	OK(tierstore_acquire(on, mixture, &expert, 1, NULL, &lease));
+	OK(tierstore_release(lease));
+	FAILS(tierstore_fetch(table, 0, 0, 0, &none), CLOSED, "made way");
+	OK(tierstore_drop(table));
+	OK(tierstore_close(sim));
+}
+
 static void test_close(void) {
 	tierstore_lease lease;
 	char *json;
@@ -279,6 +371,7 @@ int main(void) {
 	test_fork();
 	test_views();
 	test_schedule();
+	test_table();
 	test_close();
 	puts("ok");
 }
