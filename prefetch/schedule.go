@@ -13,7 +13,7 @@ type Step struct {
 	Bytes int64
 	// Parcels are the sizes of its packed form's parts, each of which decodes by itself. Nil means that it has none.
 	Parcels []int64
-	// Fixed keeps it raw in the top tier.
+	// Fixed keeps it readable at any time: raw in the top tier, or in RAM if it is sparse.
 	Fixed bool
 	// Sparse lets it stay in RAM and be read there, since a pass reads only a few of its rows.
 	Sparse bool

@@ -27,7 +27,7 @@ func (p *planner) choose(sh shape) choice {
 	for i, s := range p.steps {
 		packed := p.packs(s, sh.slot)
 		switch {
-		case s.Sparse && sh.inRAM && !s.Fixed && s.Bytes > 0:
+		case s.Sparse && sh.inRAM && s.Bytes > 0:
 			c.residences[i] = ReadInRAM
 			continue
 		case packed:

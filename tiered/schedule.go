@@ -26,7 +26,8 @@ type ScheduleOptions struct {
 	Groups []Group
 	// Resident groups stay raw in VRAM, and so are valid at any time. The default Order leaves them out.
 	Resident []string
-	// Sparse groups are read a few rows at a time, as an embedding table is. They may stay in pinned RAM, where kernels then read them.
+	// Sparse groups are read a few rows at a time, as an embedding table is. They may stay in pinned RAM, where kernels
+	// then read them; one that is also Resident is valid at any time there too.
 	Sparse []string
 	// VRAM is the most that it may take. The default is all of the budget that pins and other schedules leave.
 	VRAM int64

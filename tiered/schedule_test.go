@@ -189,7 +189,7 @@ func TestAScheduleHoldsItsMemoryAsALeaseDoes(t *testing.T) {
 	noError(t, p.Sleep(ctx, stats.NVMe))
 	p.use(layer(0), layer(1))
 	noError(t, p.model.Unload(ctx))
-	if s := p.store.Stats(); s.VRAMUsed+s.RAMUsed != 0 {
+	if s := p.store.Stats(); s.VRAMUsed != 0 || s.RAMUsed != s.RAMReserved {
 		t.Errorf("after Unload: %v", s)
 	}
 	wantError(t, p.Wake(ctx), tiered.ErrClosed)

@@ -21,6 +21,7 @@ type storeOptions struct {
 	Trace      string `json:"trace"`
 	Socket     socket `json:"socket"`
 	ClientVRAM amount `json:"client_vram"`
+	Metrics    string `json:"metrics"`
 }
 
 // tiered leaves out the devices, what may be a share of them, and the trace, whose path it resolves in o.

@@ -7,10 +7,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"log/slog"
 	"sync"
 
 	"github.com/tierstore/tierstore/internal/backend"
 	"github.com/tierstore/tierstore/internal/home"
+	"github.com/tierstore/tierstore/internal/monitor"
 	"github.com/tierstore/tierstore/internal/settings"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/internal/trace"
@@ -56,7 +58,8 @@ func openStore(o *storeOptions) (*store, error) {
 		return nil, err
 	}
 	s, closeTrace := newStore(nil), func() error { return nil }
-	s.cleanUp = sync.OnceValue(func() error { return errors.Join(closeTrace(), settings.CloseDevices(devices)) })
+	closeMetrics := func() error { return nil }
+	s.cleanUp = sync.OnceValue(func() error { return errors.Join(closeMetrics(), closeTrace(), settings.CloseDevices(devices)) })
 	var vramErr error
 	opts.VRAM, vramErr = o.vram(settings.Smallest(devices))
 	opts.ClientVRAM, err = settings.Quota(size.Size(o.ClientVRAM), devices)
@@ -80,6 +83,14 @@ func openStore(o *storeOptions) (*store, error) {
 		if err := s.setBudgets(context.Background(), budgets{VRAM: o.VRAM}); err != nil {
 			return nil, errors.Join(err, s.free())
 		}
+	}
+	if o.Metrics != "" {
+		web, err := monitor.Listen(o.Metrics, s.Store, slog.New(slog.DiscardHandler))
+		if err != nil {
+			return nil, errors.Join(badArgument("%w", err), s.free())
+		}
+		web.Enter(monitor.Ready)
+		closeMetrics = web.Close
 	}
 	return s, nil
 }

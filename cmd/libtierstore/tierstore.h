@@ -85,7 +85,7 @@ tierstore_status tierstore_cancel(tierstore_handle pending);
 
 // ---- Stores
 
-// Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace", "socket", "client_vram".
+// Options: "device", "vram", "ram", "cache_dir", "cache_size", "pack", "reads", "trace", "socket", "client_vram", "metrics".
 // Several devices are a list, "cuda:0,cuda:1", or "all". Consumers work on the first; for another, see tierstore_on().
 tierstore_status tierstore_open(const char *options, tierstore_store *store);
 // A store whose weights belong to the server at the socket; NULL is where tierctl looks. Its leases are mapped read-only.

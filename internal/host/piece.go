@@ -23,6 +23,7 @@ type Piece struct {
 	source  pipeline.Source
 	extents layout.Extents
 	parcel  int64 // the limit that it was cut by
+	unpacks bool
 	id      pieceID
 }
 
@@ -32,6 +33,17 @@ type pieceID [16]byte
 // Raw returns extents as the files have them.
 func (t *Tenancy) Raw(extents layout.Extents) *Piece {
 	return t.newPiece(extents, t.model.manifest.Reader(extents), nil, 0)
+}
+
+// Travelling returns extents in the form that crosses the link fastest. Upload leaves it raw on the device.
+func (t *Tenancy) Travelling(extents layout.Extents) *Piece {
+	if t.model.packs != nil && t.model.host.ram != nil && t.port.MaxParcel() > 0 {
+		if p := t.Packed(extents, t.port.MaxParcel()); p != nil {
+			p.unpacks = true
+			return p
+		}
+	}
+	return t.Raw(extents)
 }
 
 // Packed returns extents as parcels of at most so many bytes, or nil if they are not packed or would not gain.
@@ -73,19 +85,34 @@ func (p *Piece) reading(ctx context.Context, do func(pipeline.Source) error) err
 // Upload copies the piece to the device, from RAM if it is there, and returns when it has arrived.
 func (p *Piece) Upload(ctx context.Context, dst vram.Ptr) error {
 	port := p.tenancy.port
+	if p.unpacks && port.MaxParcel() < p.parcel { // the RAM budget has shrunk
+		return p.tenancy.Raw(p.extents).Upload(ctx, dst)
+	}
 	if ram := port.host.cached(p.id); ram != nil {
 		defer ram.Release()
 		if mem, err := ram.Bytes(); err == nil && ram.Pinned() {
-			end, err := port.Upload(dst, mem)
-			if err != nil {
-				return err
-			}
-			return end.Wait(context.WithoutCancel(ctx))
+			return p.uploadFrom(ctx, mem, dst)
 		}
 	}
 	return p.reading(ctx, func(src pipeline.Source) error {
+		if p.unpacks {
+			src = pipeline.Packed{Source: src, Parcels: p.Parcels}
+		}
 		return port.upload(ctx, port.NewTurn(true), src, pipeline.Target{Len: src.Len(), Device: dst})
 	})
+}
+
+func (p *Piece) uploadFrom(ctx context.Context, mem []byte, dst vram.Ptr) (err error) {
+	var end *vram.Fence
+	if port := p.tenancy.port; p.unpacks {
+		end, err = port.Unpack(dst, mem, p.Parcels)
+	} else {
+		end, err = port.Upload(dst, mem)
+	}
+	if end != nil {
+		err = errors.Join(err, end.Wait(context.WithoutCancel(ctx)))
+	}
+	return err
 }
 
 func (p *Piece) fill(ctx context.Context, ram *ramcache.Entry) error {

@@ -1,6 +1,7 @@
 package pipeline
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -228,4 +229,15 @@ func (u *unpacker) close() error {
 		err = errors.Join(err, u.decoder.Close())
 	}
 	return err
+}
+
+// Unpack queues the copy and the decoding of parcels that lie in pinned memory. Even with an error, the fence, if not nil, ends what was queued.
+func (p *Pipeline) Unpack(base vram.Ptr, mem []byte, parcels []pack.Parcel) (end *vram.Fence, _ error) {
+	for _, parcel := range parcels {
+		copied, decoded, err := p.unpack(base, mem[parcel.Off:][:parcel.Len], parcel.Pieces, nil)
+		if end = cmp.Or(decoded, copied, end); err != nil {
+			return end, err
+		}
+	}
+	return end, nil
 }

@@ -71,6 +71,8 @@ func (s *Schedule) plan(ctx context.Context) (plan prefetch.Schedule, places []p
 	for i := range s.Groups {
 		g, place := &s.Groups[i], plan.Places[stepOf[i]]
 		switch g.Residence, g.piece = place.Residence, raw[i]; g.Residence {
+		case prefetch.KeptRaw:
+			g.piece = tenancy.Travelling(g.extents)
 		case prefetch.StreamedPacked:
 			g.piece = packed[i]
 		case prefetch.KeptPacked:

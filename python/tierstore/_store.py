@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from uuid import uuid4
 
 from ._abi import Weight, library
-from ._calls import Handle, Path, aside, call, check, encode, encode_json, encode_path, query
+from ._calls import Handle, Path, aside, call, check, encode, encode_json, encode_path, listed, query
 from ._draft import Draft
 from ._errors import ArgumentError, ClosedError, LeasedError, NotFoundError
 from ._info import Group, Info, TensorInfo, define
@@ -37,6 +37,7 @@ class Store(Link):
     With `pack`, BF16 weights move in a lossless form of two thirds their size, kept in the cache folder.
     `socket` lets `tierctl` inspect and steer the store: a path, or True for where it looks by default.
     `client_vram` is the most that one client of that socket may lease and pin.
+    `metrics` is a HOST:PORT at which Prometheus can read the figures.
 
     Several devices are a list, "cuda:0,cuda:1" or "all". `devices` names them, and `device` is the first, where
     leases point. For another, see `on`.
@@ -57,6 +58,7 @@ class Store(Link):
         socket: Path | bool | None = None,
         reads: Literal["nomap", "auto", "buffered"] = "auto",
         client_vram: Size | None = None,
+        metrics: str | None = None,
     ) -> None:
         options = {
             "device": _device_list(device),
@@ -70,6 +72,7 @@ class Store(Link):
             "socket": _socket(socket),
             "reads": reads,
             "client_vram": client_vram,
+            "metrics": metrics,
         }
         handle = Handle()
         check(library().tierstore_open(encode_json(options), handle))
@@ -127,18 +130,21 @@ class Store(Link):
         with _batches.cleaning_up(model._handle.drop):
             return dict(_batches.copies(model, _batches.BATCH_BYTES, ahead=None))
 
-    def find(self, key: str, *, name: str | None = None, groups: Iterable[Group] | None = None) -> Model | None:
-        """Load what was published under the key, or return None if it must be made again."""
+    def find(
+        self, key: str, *, name: str | None = None, groups: Iterable[Group] | None = None, published: Iterable[str] = ()
+    ) -> Model | None:
+        """Load what was published under the key, and under further keys, or return None if any must be made again."""
         find, groups = library().tierstore_find, list(groups or ())
+        options = {"name": name, "with": listed("published", published)}
         with suppress(NotFoundError):
-            return self._model(find, encode(key), {"name": name}, groups)
+            return self._model(find, encode(key), options, groups)
         if not groups:
             return None
-        entry = self.find(key)
+        entry = self.find(key, published=options["with"] or ())
         if entry is None:
             return None
         with entry:  # so what was missing is one of the groups' tensors, which this raises
-            return self._model(find, encode(key), {"name": name}, groups)
+            return self._model(find, encode(key), options, groups)
 
     def publish(self, key: str, tensors: Mapping[str, torch.Tensor], *, stream: Stream = None) -> Model:
         """Write CPU or CUDA tensors to the cache folder under the key, all or nothing, and load them as a model."""

@@ -34,6 +34,8 @@ tree_flatten: Callable[[Any], tuple[list[Any], Any]] = _require("utils._pytree.t
 tree_unflatten: Callable[[list[Any], Any], Any] = _require("utils._pytree.tree_unflatten")
 tree_map_only: Callable[[Any, Callable[[Any], Any], Any], Any] = _require("utils._pytree.tree_map_only")
 
+DispatchMode: Any = _require("utils._python_dispatch.TorchDispatchMode")
+
 # For subclasses of Tensor that have no memory, and see operators only in `__torch_dispatch__`.
 disabled_torch_function: Any = _require("_C._disabled_torch_function_impl")
 make_wrapper_subclass: Callable[..., Any] = _require("Tensor._make_wrapper_subclass")

@@ -45,11 +45,21 @@ def _recognise(func: Any, args: Any, kwargs: dict[str, Any]) -> Recipe | Sequenc
         shape = list(source.shape)
         shape[first], shape[second] = shape[second], shape[first]
         return Transpose(tuple(shape), source.dtype, source, (first, second))
+    if func is aten.slice.Tensor:
+        return _slice(source, *args[1:], **kwargs)
+    if func is aten.select.int and (row := _slice(source, args[1], args[2], args[2] + 1 or None)):
+        return _record(func, (row, args[1], 0), {})  # so that only the one row is read
     if func is aten.split.Tensor:
         return _split(source, *args[1:], **kwargs)
     if operator in (aten.stack, aten.cat):
         return _join(operator is aten.stack, *args, **kwargs)
     return None
+
+
+def _slice(source: Recipe, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Recipe | None:
+    dim %= len(source.shape)
+    first, stop, _ = slice(start, end).indices(source.shape[dim])
+    return source.narrow(dim, first, stop) if step == 1 and first < stop else None
 
 
 def _split(source: Recipe, step: int, dim: int = 0) -> list[Recipe] | None:

@@ -1,0 +1,91 @@
+"""The real vLLM, on the CPU. This process imports it once, and forks for each start of an engine."""
+
+import importlib.metadata
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import pytest
+import tomllib
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[2]
+
+_plugins = tempfile.TemporaryDirectory()
+
+
+def _install_plugins():
+    """Declare the package's own entry points and the CPU's, as installing would."""
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    groups["vllm.general_plugins"]["cpu_kernels"] = "vllm_on_cpu:kernels"
+    groups["vllm.platform_plugins"] = {"cpu_platform": "vllm_on_cpu:platform"}
+    info = Path(_plugins.name, "tierstore-0.dist-info")
+    info.mkdir()
+    (info / "METADATA").write_text("Name: tierstore\nVersion: 0\n")
+    lines = [line for group, points in groups.items() for line in (f"[{group}]", *map(" = ".join, points.items()))]
+    (info / "entry_points.txt").write_text("\n".join(lines))
+    paths = [_plugins.name, str(HERE), str(ROOT / "python")]
+    sys.path[:0], os.environ["PYTHONPATH"] = paths, os.pathsep.join(paths)
+
+
+_install_plugins()
+os.environ |= {
+    # Left alone, vLLM reports its use, and probes for an outside address.
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CACHE_ROOT": f"{_plugins.name}/vllm",
+    "OMP_NUM_THREADS": "1",
+}
+if not importlib.metadata.version("vllm").startswith("0.26."):
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def in_child(work, *args, **kwargs):
+    """Return what a function returns in a forked process, or raise its error's text."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+
+    def run():
+        try:
+            theirs.send((True, work(*args, **kwargs)))
+        except BaseException:
+            theirs.send((False, traceback.format_exc()))
+        finally:
+            for child in multiprocessing.active_children():
+                child.kill()
+            os._exit(0)  # vLLM's teardown is slow
+
+    process = context.Process(target=run)
+    process.start()
+    theirs.close()
+    try:
+        succeeded, result = ours.recv()
+    finally:
+        process.kill()
+        process.join()
+    if not succeeded:
+        raise RuntimeError(result)
+    return result
+
+
+@pytest.fixture(scope="session")
+def child():
+    import vllm.v1.engine.llm_engine
+    import vllm.v1.worker.cpu_worker  # noqa: F401
+
+    return in_child
+
+
+@pytest.fixture(autouse=True)
+def _own_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TIERSTORE_CACHE_DIR", str(tmp_path / "cache"))

@@ -1,0 +1,94 @@
+"""vLLM gives the same tokens and log-probabilities through tierstore as through its default loader."""
+
+import engines
+import pytest
+import torch
+from engines import run
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="session")
+def llama(child, tmp_path_factory):
+    """Return a model's folder, its size, and the default loader's answer."""
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, child(engines.write_model, folder), child(run, folder)[0]
+
+
+def sim(size, share, **more):
+    return {"device": "sim", "vram": int(size * share), "ram": 4 * size} | more
+
+
+def test_a_model_that_fits_is_only_read(child, llama, tmp_path):
+    folder, _, want = llama
+    assert child(run, folder, {}) == (want, [None])
+    assert not (tmp_path / "cache").exists()
+
+
+def test_half_a_model_streams_and_the_next_start_finds_it_published(child, llama, tmp_path):
+    folder, size, want = llama
+    got, (first,) = child(run, folder, {"ram": size // 2})
+    assert got == want
+    assert "leased in its turn" in first["summary"]
+    assert first["ram_peak_bytes"] <= size // 2
+
+    entries = {path: path.stat().st_ino for path in (tmp_path / "cache").rglob("*") if path.stat().st_size > MIB}
+    got, (second,) = child(run, folder, {"ram": size // 2})
+    assert got == want
+    assert entries == {path: path.stat().st_ino for path in entries}
+    assert second["nvme_bytes"] < first["nvme_bytes"] - size * 3 // 4
+
+
+@pytest.mark.parametrize(
+    ("share", "ram", "how"), [(1.2, 4, "all in place"), (0.5, 4, "cross the link"), (0.5, 0.25, "leased in its turn")]
+)
+def test_the_budgets_choose_the_placement(child, llama, share, ram, how):
+    folder, size, want = llama
+    got, (figures,) = child(run, folder, sim(size, share, ram=int(size * ram)))
+    assert got == want
+    assert how in figures["summary"]
+
+
+def test_compiled_graphs_take_their_steps_and_are_kept_apart_from_a_plain_runs(child, tmp_path):
+    size = child(engines.write_model, tmp_path, num_hidden_layers=4)
+    compiled = {"compilation_config": {"mode": 3, "backend": "inductor", "custom_ops": ["none"]}}
+    want, _ = child(run, tmp_path, **compiled)
+    for share in (0.6, 0.85):
+        got, (figures,) = child(run, tmp_path, sim(size, share), **compiled)
+        # Around a step, the compiler may fuse and so round otherwise.
+        assert got == [(token, pytest.approx(likeliest, abs=1e-5)) for token, likeliest in want]
+        assert figures["schedule_passes"] >= 4
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_moe", {"num_hidden_layers": 4, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}),
+        ("qwen2", {"tie_word_embeddings": True}),
+    ],
+)
+def test_other_architectures_stream(child, tmp_path, family, changes):
+    size = child(engines.write_model, tmp_path, family, **changes)
+    assert child(run, tmp_path, sim(size, 0.6))[0] == child(run, tmp_path)[0]
+
+
+def test_packed_weights_stream(child, tmp_path):
+    size = child(engines.write_model, tmp_path, dtype=torch.bfloat16, hidden_size=512, intermediate_size=1024)
+    got, (figures,) = child(run, tmp_path, sim(size, 0.5, pack=True), dtype="bfloat16")
+    assert got == child(run, tmp_path, dtype="bfloat16")[0]
+    assert figures["kernel_launches"] > 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "words"),
+    [
+        ({"vrma": "1GiB"}, {}, "no setting 'vrma': did you mean 'vram'"),
+        ({"ram": "1MiB"}, {}, "least budget that works"),
+        ({"ram": "64MiB", "cache_size": "4MiB"}, {}, "CacheError"),
+        ({"connect": True, "vram": "1GiB"}, {}, "give them to tierctl serve"),
+        ({"ram": "64MiB"}, {"cpu_offload_gb": 1}, "--cpu-offload-gb moves the weights itself"),
+    ],
+)
+def test_what_cannot_work_stops_the_start_with_its_cause(child, llama, settings, options, words):
+    with pytest.raises(RuntimeError, match=words):
+        child(run, llama[0], settings, **options)
