@@ -101,7 +101,7 @@ func (s *Shelf) Keep(ctx context.Context, pieces []*Piece) ([][]byte, error) {
 	filling.SetLimit(fillers)
 	for i, p := range pieces {
 		filling.Go(func() (err error) {
-			if entries[i], err = s.port.host.obtain(ctx, slots[i], p); err == nil {
+			if entries[i], err = s.port.host.obtain(ctx, slots[i], p, true); err == nil {
 				memory[i], err = pinned(entries[i])
 			}
 			return err
@@ -154,8 +154,9 @@ func (s *Shelf) count(slot *slot, change int) {
 	}
 }
 
-// obtain returns a reference to the slot's entry, filled.
-func (h *Host) obtain(ctx context.Context, slot *slot, p *Piece) (*ramcache.Entry, error) {
+// obtain returns a reference to the slot's entry, filled. Only room that was reserved is waited for:
+// any other may never come, and staging would queue behind it.
+func (h *Host) obtain(ctx context.Context, slot *slot, p *Piece, reserved bool) (*ramcache.Entry, error) {
 	select {
 	case slot.filling <- struct{}{}:
 		defer func() { <-slot.filling }()
@@ -168,6 +169,9 @@ func (h *Host) obtain(ctx context.Context, slot *slot, p *Piece) (*ramcache.Entr
 	for {
 		if ram := h.ram.Take(slot.key, p.Len()); ram != nil {
 			return ram, p.fill(ctx, ram)
+		}
+		if !reserved {
+			return nil, errs.ErrBusy
 		}
 		// The plans have made way, but copies in flight may still hold the room.
 		room, err := h.ram.Scratch(ctx, p.Len())
@@ -229,7 +233,7 @@ func (s *Shelf) Park(ctx context.Context, pieces []*Piece) error {
 		}
 		h.mu.Unlock()
 		filling.Go(func() error {
-			ram, err := h.obtain(ctx, slot, p)
+			ram, err := h.obtain(ctx, slot, p, false)
 			if ram != nil {
 				ram.Keep()
 				ram.Release()

@@ -48,12 +48,12 @@ func (s *Schedule) build(ctx context.Context) error {
 	for i, place := range places {
 		s.Groups[i].Base, s.Groups[i].packed = base+vram.Ptr(place.At), base+vram.Ptr(place.Packed)
 	}
+	ctx, stop := s.reservation.Filling(ctx) // the wait for room too: whoever ousts the schedule may hold that room, and waits for s.mu
+	defer stop()
 	if err := s.reservation.Take(ctx); err != nil {
 		return err
 	}
 
-	ctx, stop := s.reservation.Filling(ctx)
-	defer stop()
 	var memory map[*Group][]byte
 	filling, ctx := errgroup.WithContext(ctx)
 	filling.Go(func() error { return s.fillTop(ctx) })
