@@ -34,6 +34,7 @@ import experts
 import graphs
 import loading
 import offload
+import serving
 import sharing
 import swap
 import torch
@@ -64,6 +65,9 @@ PARTS: dict[str, Callable[[Setup], Iterator[dict[str, Any]]]] = {
     "graphs": graphs.compare,
     "compiled": graphs.compiled,
     "experts": experts.compare,
+    "vllm-load": serving.loading,
+    "vllm-dense": serving.dense,
+    "vllm-mixture": serving.mixture,
     "socket": sharing.compare,
     "swap": swap.compare,  # last, since the disk stays busy with its copies
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 RAW, PACKED = "tierstore", "tierstore, packed"
 LINK, DISK, LIMIT = "the link", "the disk", "ideal for raw bytes"
-RESIDENT = "all in VRAM"
+RESIDENT, VLLM, UVA, PREFETCH = "all in VRAM", "vLLM", "vLLM, UVA offload", "vLLM, prefetch offload"
 ACCELERATE, OVERLAP = "accelerate, CPU", "hand-written overlap"
 
 

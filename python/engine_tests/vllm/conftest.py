@@ -1,4 +1,4 @@
-"""The real vLLM, on the CPU. This process imports it once, and forks for each start of an engine."""
+"""The real vLLM, on a GPU if there is one. This process imports it once, and forks for each engine."""
 
 import importlib.metadata
 import multiprocessing
@@ -13,6 +13,7 @@ import tomllib
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[2]
+HAS_GPU = Path("/dev/nvidiactl").exists()  # asking the driver would rule out forking
 
 _plugins = tempfile.TemporaryDirectory()
 
@@ -20,15 +21,19 @@ _plugins = tempfile.TemporaryDirectory()
 def _install_plugins():
     """Declare the package's own entry points and the CPU's, as installing would."""
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
-    groups["vllm.general_plugins"]["cpu_kernels"] = "vllm_on_cpu:kernels"
-    groups["vllm.platform_plugins"] = {"cpu_platform": "vllm_on_cpu:platform"}
+    if not HAS_GPU:
+        groups["vllm.general_plugins"]["cpu_kernels"] = "vllm_on_cpu:kernels"
+        groups["vllm.platform_plugins"] = {"cpu_platform": "vllm_on_cpu:platform"}
     info = Path(_plugins.name, "tierstore-0.dist-info")
     info.mkdir()
     (info / "METADATA").write_text("Name: tierstore\nVersion: 0\n")
     lines = [line for group, points in groups.items() for line in (f"[{group}]", *map(" = ".join, points.items()))]
     (info / "entry_points.txt").write_text("\n".join(lines))
     paths = [_plugins.name, str(HERE), str(ROOT / "python")]
-    sys.path[:0], os.environ["PYTHONPATH"] = paths, os.pathsep.join(paths)
+    sys.path[:0], os.environ["PYTHONPATH"] = (
+        paths,
+        os.pathsep.join([*paths, *filter(None, [os.environ.get("PYTHONPATH")])]),
+    )
 
 
 _install_plugins()
@@ -45,19 +50,28 @@ os.environ |= {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_CACHE_ROOT": f"{_plugins.name}/vllm",
     "OMP_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_USE_DEEP_GEMM": "0",
 }
-if not importlib.metadata.version("vllm").startswith("0.26."):
+if not HAS_GPU and not importlib.metadata.version("vllm").startswith("0.26."):
     os.environ["TRITON_INTERPRET"] = "1"
 
 
-def in_child(work, *args, **kwargs):
-    """Return what a function returns in a forked process, or raise its error's text."""
+def pytest_runtest_setup(item):
+    if bool(item.get_closest_marker("gpu")) != HAS_GPU:
+        pytest.skip("needs a machine with no GPU" if HAS_GPU else "needs an NVIDIA GPU")
+
+
+def _begin(work):
+    """Start a function in a forked process, and return one that gives its result or raises its error's text."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
 
     def run():
         try:
-            theirs.send((True, work(*args, **kwargs)))
+            theirs.send((True, work()))
         except BaseException:
             theirs.send((False, traceback.format_exc()))
         finally:
@@ -68,22 +82,31 @@ def in_child(work, *args, **kwargs):
     process = context.Process(target=run)
     process.start()
     theirs.close()
-    try:
-        succeeded, result = ours.recv()
-    finally:
-        process.kill()
-        process.join()
-    if not succeeded:
-        raise RuntimeError(result)
-    return result
+
+    def finish():
+        try:
+            succeeded, result = ours.recv()
+        finally:
+            process.kill()
+            process.join()
+        if not succeeded:
+            raise RuntimeError(result)
+        return result
+
+    return finish
 
 
 @pytest.fixture(scope="session")
-def child():
-    import vllm.v1.engine.llm_engine
-    import vllm.v1.worker.cpu_worker  # noqa: F401
+def begin():
+    import vllm.v1.engine.llm_engine  # noqa: F401
 
-    return in_child
+    return lambda work, *args, **kwargs: _begin(lambda: work(*args, **kwargs))
+
+
+@pytest.fixture(scope="session")
+def child(begin):
+    """Runs a function in a process of its own."""
+    return lambda *args, **kwargs: begin(*args, **kwargs)()
 
 
 @pytest.fixture(autouse=True)

@@ -63,7 +63,10 @@ def test_compiled_graphs_take_their_steps_and_are_kept_apart_from_a_plain_runs(c
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("qwen3_moe", {"num_hidden_layers": 4, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}),
+        (
+            "qwen3_moe",
+            {"num_hidden_layers": 4, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+        ),
         ("qwen2", {"tie_word_embeddings": True}),
     ],
 )

@@ -110,7 +110,9 @@ class Holding:
             )
         fixed |= {memory.name: {memory.name: memory} for memory in rest}
         tables = [memory.name for memory in rest if _is_only_looked_up(model, memory)]
-        return Published(self.store, publisher.keys, model, [layer for layer in streamed if layer.weights], fixed, tables)
+        return Published(
+            self.store, publisher.keys, model, [layer for layer in streamed if layer.weights], fixed, tables
+        )
 
     def _tell_vllm(self, placement: Placement) -> None:
         config = self._config
@@ -136,7 +138,9 @@ class Holding:
 
 def _is_only_looked_up(model: nn.Module, memory: Memory) -> bool:
     """A head is an embedding too, of a class of its own, and reads all of its rows."""
-    users = [module for module in model.modules() if any(p is memory.parameter for p in module.parameters(recurse=False))]
+    users = [
+        module for module in model.modules() if any(p is memory.parameter for p in module.parameters(recurse=False))
+    ]
     is_tied = getattr(getattr(model, "config", None), "tie_word_embeddings", False)
     return not is_tied and all(type(module) is _compat.get("Embedding") for module in users)
 

@@ -38,8 +38,17 @@ def identity(config: Any, versions: list[str], device: torch.device) -> str:
     facts = (
         (_FORMAT, vllm.__version__, torch.__version__, versions, sorted(described.items(), key=str)),
         (model.dtype, model.quantization, getattr(model, "quantization_config", None), model.model_impl),
-        (parallel.tensor_parallel_size, parallel.pipeline_parallel_size, parallel.rank, parallel.enable_expert_parallel),
-        (parallel.data_parallel_size, parallel.data_parallel_rank if model.is_moe else 0, parallel.expert_placement_strategy),
+        (
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.rank,
+            parallel.enable_expert_parallel,
+        ),
+        (
+            parallel.data_parallel_size,
+            parallel.data_parallel_rank if model.is_moe else 0,
+            parallel.expert_placement_strategy,
+        ),
         (config.kernel_config.compute_hash(), config.cache_config.cache_dtype, config.lora_config is not None),
         sorted(vllm.envs.compile_factors().items()),
         torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability(),

@@ -28,7 +28,9 @@ class Settings:
         self._options = {key: value for key, value in given.items() if value is not None}
         self._socket = self._options.pop("connect", False)
         if self._socket and (own := sorted(self._options.keys() - {"device"})):
-            raise ArgumentError(f"with 'connect', the server has the say on {', '.join(own)}: give them to tierctl serve")
+            raise ArgumentError(
+                f"with 'connect', the server has the say on {', '.join(own)}: give them to tierctl serve"
+            )
 
     @property
     def connects(self) -> bool:

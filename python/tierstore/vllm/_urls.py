@@ -53,7 +53,9 @@ def _stand_in(url: str, cache_dir: str) -> str:
     folder = root / hashlib.sha256(url.encode()).hexdigest()[:16]  # the same each time, since caches are keyed by it
     with tempfile.TemporaryDirectory(dir=root) as fresh:
         # In another process, because this one is yet to fork its workers.
-        done = subprocess.run([sys.executable, "-c", _SAVE, url, fresh, cache_dir, *_SMALL_FILES], stderr=subprocess.PIPE)
+        done = subprocess.run(
+            [sys.executable, "-c", _SAVE, url, fresh, cache_dir, *_SMALL_FILES], stderr=subprocess.PIPE
+        )
         if done.returncode:
             raise OriginError(done.stderr.decode(errors="replace").strip())
         if not Path(fresh, "config.json").exists():

@@ -92,7 +92,12 @@ class Recorder(DispatchMode):  # type: ignore[misc]
                 return args[0]
             return func(*args, **kwargs)
         targets, layer = list(written_by(func, args, kwargs)), touched[0].layer
-        if not layer.is_processed and len(touched) == len(targets) == 1 and targets[0] is args[0] and self._hollow(args[0]):
+        if (
+            not layer.is_processed
+            and len(touched) == len(targets) == 1
+            and targets[0] is args[0]
+            and self._hollow(args[0])
+        ):
             layer.writes.append(self._note(func, _Target(touched[0], View.of(args[0])), args[1:], kwargs))
             return args[0]
         raise UnsupportedError(

@@ -56,7 +56,9 @@ def _recognise(func: Any, args: Any, kwargs: dict[str, Any]) -> Recipe | Sequenc
     return None
 
 
-def _slice(source: Recipe, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Recipe | None:
+def _slice(
+    source: Recipe, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Recipe | None:
     dim %= len(source.shape)
     first, stop, _ = slice(start, end).indices(source.shape[dim])
     return source.narrow(dim, first, stop) if step == 1 and first < stop else None

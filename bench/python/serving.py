@@ -1,0 +1,283 @@
+"""Inside vLLM, beside its own loaders, offloaders and sleep mode.
+
+Every engine has a worker. This process imports vLLM once, and keeps clear of CUDA so that it can fork them.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pagecache
+import torch
+from harness import Comparison, Setup, run_tierctl, timed
+from models import write_mixture
+from tables import PACKED, PREFETCH, RAW, RESIDENT, UVA, VLLM
+from worker import Worker
+
+_TIMEOUT = 900
+_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+_QUIET |= {"NCCL_SOCKET_IFNAME": "lo", "AWS_EC2_METADATA_DISABLED": "true", "VLLM_LOGGING_LEVEL": "WARNING"}
+_BATCHES = (1, 32)
+
+
+@dataclass(frozen=True)
+class Engine:
+    """How to start one."""
+
+    folder: Path
+    options: dict[str, Any] = field(default_factory=dict)
+    tokens: int = 12  # a sample of decoding has so many steps
+
+    def through(self, **settings: Any) -> Engine:
+        return self.having(load_format="tierstore", model_loader_extra_config=settings)
+
+    def having(self, **options: Any) -> Engine:
+        return replace(self, options=self.options | options)
+
+    def start(self) -> Any:
+        from vllm import LLM
+
+        if "offload_backend" in self.options:  # the other runner ignores the offloaders
+            os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
+        sizes = {"max_model_len": 512, "max_num_seqs": _BATCHES[-1], "max_num_batched_tokens": 1024}
+        # Many engines share the GPU, so none may size its cache by what is free.
+        memory = {"kv_cache_memory_bytes": 1 << 30, "gpu_memory_utilization": 0.02, "enable_prefix_caching": False}
+        kernels = {"attention_backend": "FLASH_ATTN", "moe_backend": "triton"}
+        graphs = {"compilation_config": {"cudagraph_capture_sizes": list(_BATCHES)}}
+        return LLM(str(self.folder), skip_tokenizer_init=True, **sizes | memory | kernels | graphs | self.options)
+
+
+def _prepare(setup: Setup) -> None:
+    if not setup.on_gpu:
+        raise RuntimeError("vLLM's offloaders need a GPU")
+    os.environ.update(_QUIET | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CACHE_ROOT": str(setup.scratch / "vllm")})
+    import vllm.v1.engine.llm_engine  # noqa: F401
+
+
+def _generate(llm: Any, batch: int, count: int, **how: Any) -> Any:
+    from vllm import SamplingParams
+
+    prompts = [{"prompt_token_ids": [9 * n]} for n in range(batch)]  # each at its own place in a mixture's script
+    return llm.generate(
+        prompts, SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **how), use_tqdm=False
+    )
+
+
+def _answer(llm: Any) -> list[dict[int, float]]:
+    steps = _generate(llm, 1, 8, logprobs=20, detokenize=False)[0].outputs[0].logprobs
+    return [{token: entry.logprob for token, entry in step.items()} for step in steps]
+
+
+def _own_ram() -> int:
+    """Return the process's own memory, which leaves out the files that it has mapped."""
+    status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
+    return (int(status["RssAnon"]) + int(status["RssShmem"])) << 10
+
+
+def _decoding(engine: Engine) -> Iterator[Any]:
+    """Yield an answer, and then for ever the tokens a second at each batch size."""
+    llm = engine.start()
+    for batch in _BATCHES:
+        _generate(llm, batch, 3, detokenize=False)
+    yield _answer(llm), _own_ram()
+    while True:
+        for batch in _BATCHES:
+            count = engine.tokens if batch == 1 else max(engine.tokens // 16, 4)
+            short, long = (timed(partial(_generate, llm, batch, n, detokenize=False))[0] for n in (1, 1 + count))
+            yield batch * count / (long - short)
+
+
+def _start_all(workers: ExitStack, scripts: dict[str, Callable[[], Iterator[Any]]]) -> dict[str, tuple[Worker, Any]]:
+    """Start the engines side by side. Each gives its first value, or its error."""
+    started = {name: workers.enter_context(closing(Worker(script, _TIMEOUT))) for name, script in scripts.items()}
+    with ThreadPoolExecutor(len(started)) as pool:
+        return {name: (worker, pool.submit(next, worker)) for name, worker in started.items()}
+
+
+def _difference(got: list[dict[int, float]], want: list[dict[int, float]]) -> float:
+    if [max(step, key=step.__getitem__) for step in got] != [max(step, key=step.__getitem__) for step in want]:
+        raise RuntimeError("its tokens differ from those of vLLM with all in VRAM")
+    return max(abs(ours[t] - theirs[t]) for ours, theirs in zip(got, want, strict=True) for t in ours.keys() & theirs)
+
+
+def _race(setup: Setup, key: str, title: str, started: dict[str, tuple[Worker, Any]]) -> Iterator[dict[str, Any]]:
+    results = [Comparison(f"{key}-{batch}", f"{title}, batch {batch}", "tokens/s") for batch in _BATCHES]
+    first, samples = results[0], {name: [] for name in started}
+
+    def sample(name: str) -> float:
+        speeds = [next(started[name][0]) for _ in _BATCHES]
+        samples[name].append(speeds[1])
+        return speeds[0]
+
+    want, resident_ram = started[RESIDENT][1].result()
+    for name, (_, outcome) in started.items():
+        with first.attempt(name):
+            answer, ram = outcome.result()
+            first.note(name, largest_logprob_difference=(difference := _difference(answer, want)))
+            first.note(name, ram_beyond_resident_bytes=ram - resident_ram)
+            if difference > 0.1:  # another compilation may sum in another order
+                raise RuntimeError(f"its log-probabilities differ by up to {difference:.2g}")
+            first.contenders[name] = partial(sample, name)
+    first.measure(setup.rounds)
+    results[1].samples, results[1].failed = {name: samples[name] for name in first.samples}, first.failed
+    yield from (result.summary() for result in results)
+
+
+def _offloaders(engine: Engine, layers: int, layer_bytes: float, away: float, *names: str) -> dict[str, Engine]:
+    """Return vLLM's two offloaders, each keeping so many bytes out of VRAM."""
+    wanted = away / layer_bytes + 1  # its buffer takes one layer back
+    patterns = [(size, count) for size in range(1, layers + 1) for count in range(1, size + 1)]
+    size, count = min(patterns, key=lambda p: abs(sum(n % p[0] >= p[0] - p[1] for n in range(layers)) - wanted))
+    copying = {"offload_group_size": size, "offload_num_in_group": count, "offload_params": set(names)}
+    return {
+        UVA: engine.having(offload_backend="uva", cpu_offload_gb=away / 2**30, cpu_offload_params=set(names)),
+        PREFETCH: engine.having(offload_backend="prefetch", **copying),
+    }
+
+
+def _sizes(folder: Path) -> tuple[int, int, int]:
+    """Return the bytes of a model and of its experts, and its number of layers."""
+    groups = json.loads(run_tierctl("inspect", folder, "--json"))["groups"]
+    layers = json.loads((folder / "config.json").read_text())["num_hidden_layers"]
+    return sum(g["bytes"] for g in groups), sum(g["bytes"] for g in groups if g.get("expert")), layers
+
+
+def _sleeping(engine: Engine) -> Iterator[Any]:
+    """Yield when it is ready, and then for ever the milliseconds of a sleep, a wake, and a wake from level 2."""
+    llm = engine.start()
+    want = _answer(llm)
+    yield None
+
+    def wake_deeply() -> None:
+        if "load_format" not in engine.options:
+            llm.wake_up(tags=["weights"])
+            llm.collective_rpc("reload_weights")
+        llm.wake_up()
+
+    while True:
+        times = [timed(work)[0] for work in (partial(llm.sleep, 1), llm.wake_up, partial(llm.sleep, 2), wake_deeply)]
+        if _difference(_answer(llm), want):
+            raise RuntimeError("it answers otherwise after a sleep")
+        yield [1e3 * seconds for seconds in times]
+
+
+def _sleep(setup: Setup, started: dict[str, tuple[Worker, Any]]) -> Iterator[dict[str, Any]]:
+    titles = {
+        0: ("sleep", "The first sleep"),
+        1: ("wake", "A wake from level 1"),
+        3: ("wake-deep", "A wake from level 2"),
+    }
+    results = {at: Comparison(f"vllm-{key}", f"{title}, in vLLM", "ms") for at, (key, title) in titles.items()}
+    for name, (worker, outcome) in started.items():
+        with results[0].attempt(name):
+            outcome.result()
+            rounds = [next(worker) for _ in range(min(setup.rounds, 2))]
+            for at, result in results.items():
+                result.samples[name] = [times[at] for times in rounds[: 1 if at == 0 else None]]
+    yield from (result.summary() for result in results.values())
+
+
+def _load_time(engine: Engine) -> Iterator[float]:
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+
+    class Loaded(BaseException):
+        """Ends the start, of which the rest is the same for every loader."""
+
+    def timed_load(loader: Any, *args: Any, **kwargs: Any) -> None:
+        def load_weights(*args: Any) -> None:
+            raise Loaded(timed(lambda: type(loader).load_weights(loader, *args))[0])
+
+        loader.load_weights = load_weights
+        load_model(loader, *args, **kwargs)
+
+    load_model, BaseModelLoader.load_model = BaseModelLoader.load_model, timed_load
+    try:
+        engine.having(enforce_eager=True).start()
+    except Loaded as loaded:
+        yield 1e3 * loaded.args[0]
+
+
+def loading(setup: Setup) -> Iterator[dict[str, Any]]:
+    _prepare(setup)
+    pagecache.make_warm(setup.files)
+    setup.pack()
+    result, engine = (
+        Comparison("vllm-load", "Loading the weights into vLLM, from the page cache", "ms"),
+        Engine(setup.folder),
+    )
+    others = {name: engine.having(load_format=name) for name in ("fastsafetensors", "instanttensor", "runai_streamer")}
+
+    def load(engine: Engine) -> float:
+        with closing(Worker(partial(_load_time, engine), _TIMEOUT)) as worker:
+            return next(worker)
+
+    engines = {VLLM: engine, **others, RAW: engine.through(), PACKED: engine.through(pack=True)}
+    result.contenders = {name: partial(load, engine) for name, engine in engines.items()}
+    result.measure(setup.rounds)
+    yield result.summary()
+
+
+def dense(setup: Setup) -> Iterator[dict[str, Any]]:
+    _prepare(setup)
+    size, _, layers = _sizes(setup.folder)
+    engine, budget = Engine(setup.folder), {"vram": size // 2, "ram": size * 3 // 4}
+    fast, sleeper = replace(engine, tokens=128), engine.having(enable_sleep_mode=True)
+    engines = {RESIDENT: fast, "tierstore, all in VRAM": fast.through()}
+    engines |= _offloaders(engine, layers, size / (layers + 1), size / 2)
+    engines |= {RAW: engine.through(**budget), PACKED: engine.through(pack=True, **budget)}
+    sleepers = {f"{VLLM}'s sleep mode": sleeper, "tierstore, packed, asleep": sleeper.through(pack=True)}
+    scripts = {name: partial(_decoding, each) for name, each in engines.items()}
+    with ExitStack() as workers:
+        started = _start_all(workers, scripts | {name: partial(_sleeping, each) for name, each in sleepers.items()})
+        yield from _race(setup, "vllm-dense", "vLLM with half the model in VRAM", {n: started[n] for n in engines})
+        yield from _sleep(setup, {name: started[name] for name in sleepers})
+
+
+def _mixture_engines(engine: Engine, percent: int, scale: float) -> dict[str, Engine]:
+    size, experts, layers = _sizes(engine.folder)
+    away = experts * scale * (100 - percent) / 100
+    outside = (size - experts) * (1 + scale) / 2  # the embeddings are not quantized
+    budget = {"vram": int(outside + experts * scale - away), "ram": experts + (1 << 30)}
+    engines = _offloaders(engine, layers, experts * scale / layers, away, "w13_weight", "w2_weight")
+    ours = replace(engine, tokens=256)
+    return engines | {RAW: ours.through(**budget), PACKED: ours.through(pack=True, **budget)}
+
+
+def _written(setup: Setup) -> Iterator[None]:
+    write_mixture(setup.mixture, setup.device, small=setup.quick)
+    torch.cuda.synchronize()
+    yield
+
+
+def mixture(setup: Setup) -> Iterator[dict[str, Any]]:
+    _prepare(setup)
+    if not setup.mixture.exists():
+        with closing(Worker(partial(_written, setup), _TIMEOUT)) as worker:
+            next(worker)
+    engine = Engine(setup.mixture)
+    quantized = engine.having(quantization="fp8")
+    quarter, fp8 = _mixture_engines(engine, 25, 1), _mixture_engines(quantized, 25, 0.5)
+    races = {
+        ("vllm-mixture", "vLLM with a quarter of a mixture's experts in VRAM"): {
+            RESIDENT: engine,
+            **{name: quarter[name] for name in (UVA, PREFETCH, PACKED)},
+            f"{UVA}, with half": _mixture_engines(engine, 50, 1)[UVA],
+        },
+        ("vllm-fp8", "The same in FP8"): {RESIDENT: quantized, UVA: fp8[UVA], RAW: fp8[RAW]},
+    }
+    scripts = {
+        f"{key} {name}": partial(_decoding, e) for (key, _), engines in races.items() for name, e in engines.items()
+    }
+    with ExitStack() as workers:
+        started = _start_all(workers, scripts)
+        for (key, title), engines in races.items():
+            yield from _race(setup, key, title, {name: started[f"{key} {name}"] for name in engines})

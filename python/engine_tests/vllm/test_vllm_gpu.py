@@ -1,0 +1,65 @@
+"""vLLM with its default compilation and CUDA graphs, and its own kernels."""
+
+import engines
+import pytest
+import torch
+from engines import answer, run
+
+pytestmark = pytest.mark.gpu
+
+DENSE = {"family": "llama", "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+MIXTURE = {"family": "qwen3_moe", "hidden_size": 1024, "num_attention_heads": 16, "moe_intermediate_size": 512}
+MIXTURE |= {"num_hidden_layers": 6, "num_experts": 16, "num_experts_per_tok": 2}
+OPTIONS = {"dtype": "bfloat16", "attention_backend": "FLASH_ATTN", "moe_backend": "triton"}
+COMPILED = OPTIONS | {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 16]}}
+CAPTURED = OPTIONS | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [2, 16]}}
+
+
+def close_to(want):
+    """Two compilations of one model may choose kernels that sum in another order."""
+    return [(token, pytest.approx(likeliest, abs=0.04)) for token, likeliest in want]
+
+
+@pytest.mark.parametrize("model", [DENSE, MIXTURE], ids=["dense", "mixture"])
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_a_model_larger_than_vram_replays_in_graphs(begin, child, tmp_path, model, quantization):
+    size = child(engines.write_model, tmp_path, dtype=torch.bfloat16, **model) // (2 if quantization else 1)
+    settings = {"vram": size * 6 // 10, "pack": True}
+    captured, compiled = (options | {"quantization": quantization} for options in (CAPTURED, COMPILED))
+    results = [begin(run, tmp_path, **options) for options in (captured, compiled)]
+    results.append(begin(run, tmp_path, settings | {"cache_dir": str(tmp_path / "other")}, **compiled))
+    starts = [child(run, tmp_path, settings, **captured) for _ in range(2)]  # the second finds its weights published
+    (want, _), (want_compiled, _), (got_compiled, (figures,)) = (result() for result in results)
+    assert [got for got, _ in starts] == [want, want]
+    assert got_compiled == close_to(want_compiled)
+    assert figures["graph_launches"] > 0
+    assert figures["graphs_out_of_turn"] == 0
+    assert figures["expert_misses" if model is MIXTURE else "schedule_bytes_uploaded"] > 0
+
+
+def sleep_and_wake(folder, settings):
+    engine = engines.start(folder, settings, enable_sleep_mode=True, **CAPTURED)
+    answers, held = [answer(engine)], []
+    for level in (1, 2):
+        engine.sleep(level)
+        held += engine.apply_model(lambda model: model.tierstore.model.store.stats()["vram_leased_bytes"])
+        engine.wake_up()
+        answers.append(answer(engine))
+    return answers, held
+
+
+@pytest.mark.parametrize("share", [None, 0.6])
+def test_graphs_replay_after_sleep_at_either_level(begin, child, tmp_path, share):
+    size = child(engines.write_model, tmp_path, dtype=torch.bfloat16, **MIXTURE)
+    plain = begin(run, tmp_path, **CAPTURED)
+    answers, held = child(sleep_and_wake, tmp_path, {"pack": True, "vram": share and int(size * share)})
+    assert answers == [plain()[0]] * 3
+    assert held == [0, 0]
+
+
+def test_a_model_larger_than_vram_and_ram_runs_from_disk(begin, child, tmp_path):
+    size = child(engines.write_model, tmp_path, dtype=torch.bfloat16, **DENSE)
+    plain, loaded = begin(run, tmp_path, **CAPTURED), begin(run, tmp_path, {}, **CAPTURED)
+    got, (figures,) = child(run, tmp_path, {"vram": size // 2, "ram": size // 4}, **CAPTURED)
+    assert got == plain()[0] == loaded()[0]
+    assert "leased in its turn" in figures["summary"]
