@@ -51,7 +51,7 @@ def check() -> None:
         get(name)
     if not _OLDEST <= tuple(vllm.__version_tuple__[:2]) <= _NEWEST:
         logger.warning(
-            "tierstore has been tested with vLLM %s to %s, and not with %s: compare its answers with the default loader's",
+            "tierstore was tested with vLLM %s to %s, and not %s: compare its answers with the default loader's",
             _spelled(_OLDEST),
             _spelled(_NEWEST),
             vllm.__version__,

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -30,27 +32,35 @@ class Holding:
         room = -1 if asked or config.model_config.enable_sleep_mode else self._most
         if not asked and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size):
             room = None  # vLLM's own offloader is to see to it
-        self._layers = Layers(room, self._begin)
+        self._layers = Layers(room, lambda: refuse_writers(config))
         self.recorder = Recorder(self._layers)
         self.store: Store
         self._publisher: Publisher | None = None
-        self._until_placed = contextlib.ExitStack()
+        self._until_loaded = contextlib.ExitStack()
         self._offloader = _offloader(self._layers, _compat.get("get_offloader")())
 
-    def _begin(self) -> None:
-        refuse_writers(self._config)
-        if self._device.type == "cuda" and self._config.model_config.enable_sleep_mode:
-            # vLLM's pool for weights gives nothing back, and its sum for the KV cache would miss what passed through it.
-            self._until_placed.enter_context(torch.cuda.use_mem_pool(torch.cuda.MemPool()))
+    def build(self, load: Callable[[], nn.Module]) -> nn.Module:
+        """Have vLLM build, load and process the model."""
 
-    @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
-        theirs = _compat.get("get_offloader")()
-        _compat.get("set_offloader")(self._offloader)
-        try:
-            yield
-        finally:
-            _compat.get("set_offloader")(theirs)
+        def run() -> nn.Module:
+            theirs = _compat.get("get_offloader")()
+            _compat.get("set_offloader")(self._offloader)
+            with self._until_loaded:
+                self._until_loaded.callback(_compat.get("set_offloader"), theirs)
+                return load()
+
+        if self._device.type != "cuda" or not self._config.model_config.enable_sleep_mode:
+            return run()
+
+        # This thread allocates from vLLM's pool for weights, where what has been freed upsets its sum for the KV cache.
+        def run_aside() -> nn.Module:
+            with torch.cuda.device(self._device):
+                model = run()
+                torch.cuda.synchronize()
+            return model
+
+        with ThreadPoolExecutor(1) as aside:
+            return aside.submit(contextvars.copy_context().run, run_aside).result()
 
     def takes(self, model: nn.Module) -> bool:
         """Decide, now that the model is built, whether a store is to hold it."""
@@ -71,16 +81,17 @@ class Holding:
         for layer in self._layers.all:
             self._publisher.process(layer, config.model_config, self._device)
         # vLLM goes on to process the whole model, of which only the rest is left.
-        self._until_placed.enter_context(_processed(layer.module for layer in self._layers.all))
-        self._until_placed.enter_context(self.recorder)
+        self._until_loaded.enter_context(_processed(layer.module for layer in self._layers.all))
+        self._until_loaded.enter_context(self.recorder)
 
     def finish(self, model: nn.Module) -> Placement | None:
         if self._publisher is None:
             return None
-        self._until_placed.close()
         published = self._publish_rest(model, self._publisher)
         config = self._config
         name = str(config.model_config.served_model_name)
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()
         placement = place(published, name, config, self._settings.packs)
         self._layers.forget_scratch()
         self._tell_vllm(placement)
@@ -130,7 +141,6 @@ class Holding:
             config.model_config.sleep_mode_backend = _SLEEP_BACKEND
 
     def close(self) -> None:
-        self._until_placed.close()
         self._offloader.layers = None
         if self._publisher:
             self._publisher.close()

@@ -117,7 +117,7 @@ def size_of(module: nn.Module) -> int:
 
 
 def _load_as_usual(root: nn.Module) -> None:
-    """vLLM quantizes a module as soon as its last tensor has come, and would so fill the GPU. Ours wait for their layer."""
+    """vLLM would quantize a module as soon as its last tensor has come, and so fill the GPU."""
     for module in root.modules():
         if getattr(getattr(module, "quant_method", None), "uses_meta_device", False):
             info: Any = _compat.get("layerwise_info")(module)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 import time
@@ -44,8 +45,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
         self._holding = holding = Holding(self._settings, vllm_config, _device(vllm_config.device_config.device))
         try:
-            with holding.building():
-                model: nn.Module = super().load_model(vllm_config, model_config, prefix)
+            model = holding.build(functools.partial(super().load_model, vllm_config, model_config, prefix))
             if placement := holding.finish(model):
                 placements.append(placement)
                 vars(model)["tierstore"] = placement
@@ -85,7 +85,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         paths = self._paths(source)
         if paths is None and self._store:
             raise UnsupportedError(
-                f"{source.model_or_path} is not plain safetensors, so tierstore cannot hold its weights: save it as such"
+                f"{source.model_or_path} is not plain safetensors, which tierstore needs: save it as such"
             )
         if paths is None:
             return super()._get_weights_iterator(source)  # type: ignore[no-any-return]

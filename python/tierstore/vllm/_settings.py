@@ -95,7 +95,7 @@ def _set_apart(options: dict[str, Any], rank: int) -> None:
 
 
 def room_for_weights(config: Any, device: torch.device) -> tuple[int, int] | None:
-    """Return the most that weights may take and leave one full request its KV cache, and the budget if they need more."""
+    """Return the most that weights may take beside one request's KV cache, and the budget if they need more."""
     if device.type != "cuda":
         return None
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
