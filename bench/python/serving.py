@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -79,16 +80,25 @@ def _answer(llm: Any) -> list[dict[int, float]]:
 
 def _own_ram() -> int:
     """Return the process's own memory, which leaves out the files that it has mapped."""
-    status = dict(re.findall(r"(\w+):\s+(\d+) kB", Path("/proc/self/status").read_text()))
-    return (int(status["RssAnon"]) + int(status["RssShmem"])) << 10
+    return int(re.findall(r"RssAnon:\s+(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
+
+
+def _peak_ram(done: threading.Event) -> int:
+    peak = _own_ram()
+    while not done.wait(0.02):
+        peak = max(peak, _own_ram())
+    return peak
 
 
 def _decoding(engine: Engine) -> Iterator[Any]:
     """Yield an answer, and then for ever the tokens a second at each batch size."""
-    llm = engine.start()
-    for batch in _BATCHES:
-        _generate(llm, batch, 3, detokenize=False)
-    yield _answer(llm), _own_ram()
+    with ThreadPoolExecutor(1) as watcher, ExitStack() as starting:
+        peak = watcher.submit(_peak_ram, done := threading.Event())
+        starting.callback(done.set)
+        llm = engine.start()
+        for batch in _BATCHES:
+            _generate(llm, batch, 3, detokenize=False)
+    yield _answer(llm), peak.result(), engine.options.get("model_loader_extra_config", {}).get("ram")
     while True:
         for batch in _BATCHES:
             count = engine.tokens if batch == 1 else max(engine.tokens // 16, 4)
@@ -118,12 +128,13 @@ def _race(setup: Setup, key: str, title: str, started: dict[str, tuple[Worker, A
         samples[name].append(speeds[1])
         return speeds[0]
 
-    want, resident_ram = started[RESIDENT][1].result()
+    want, resident_ram, _ = started[RESIDENT][1].result()
     for name, (_, outcome) in started.items():
         with first.attempt(name):
-            answer, ram = outcome.result()
+            answer, ram, budget = outcome.result()
             first.note(name, largest_logprob_difference=(difference := _difference(answer, want)))
-            first.note(name, ram_beyond_resident_bytes=ram - resident_ram)
+            if budget:
+                first.note(name, peak_ram_beyond_resident_bytes=ram - resident_ram, ram_budget_bytes=budget)
             if difference > 0.1:  # another compilation may sum in another order
                 raise RuntimeError(f"its log-probabilities differ by up to {difference:.2g}")
             first.contenders[name] = partial(sample, name)
@@ -158,10 +169,10 @@ def _sleeping(engine: Engine) -> Iterator[Any]:
     yield None
 
     def wake_deeply() -> None:
+        llm.wake_up(tags=["weights"])
         if "load_format" not in engine.options:
-            llm.wake_up(tags=["weights"])
             llm.collective_rpc("reload_weights")
-        llm.wake_up()
+        llm.wake_up(tags=["kv_cache"])
 
     while True:
         times = [timed(work)[0] for work in (partial(llm.sleep, 1), llm.wake_up, partial(llm.sleep, 2), wake_deeply)]

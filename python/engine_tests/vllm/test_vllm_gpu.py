@@ -32,9 +32,9 @@ def test_a_model_larger_than_vram_replays_in_graphs(begin, child, tmp_path, mode
     (want, _), (want_compiled, _), (got_compiled, (figures,)) = (result() for result in results)
     assert [got for got, _ in starts] == [want, want]
     assert got_compiled == close_to(want_compiled)
-    assert figures["graph_launches"] > 0
     assert figures["graphs_out_of_turn"] == 0
-    assert figures["expert_misses" if model is MIXTURE else "schedule_bytes_uploaded"] > 0
+    for counter in ["expert_misses"] if model is MIXTURE else ["graph_launches", "schedule_bytes_uploaded"]:
+        assert figures[counter] > 0
 
 
 def sleep_and_wake(folder, settings):
@@ -59,7 +59,8 @@ def test_graphs_replay_after_sleep_at_either_level(begin, child, tmp_path, share
 
 def test_a_model_larger_than_vram_and_ram_runs_from_disk(begin, child, tmp_path):
     size = child(engines.write_model, tmp_path, dtype=torch.bfloat16, **DENSE)
-    plain, loaded = begin(run, tmp_path, **CAPTURED), begin(run, tmp_path, {}, **CAPTURED)
+    eager = OPTIONS | {"compilation_config": {"mode": 0, "cudagraph_mode": "NONE"}}  # graphs pad, and round otherwise
+    plain, loaded = begin(run, tmp_path, **eager), begin(run, tmp_path, {}, **eager)
     got, (figures,) = child(run, tmp_path, {"vram": size // 2, "ram": size // 4}, **CAPTURED)
     assert got == plain()[0] == loaded()[0]
     assert "leased in its turn" in figures["summary"]

@@ -27,6 +27,8 @@ _NAMES = {
     "original_loader": f"{_LAYERWISE}:_get_original_loader",
     "Embedding": "vllm.model_executor.layers.vocab_parallel_embedding:VocabParallelEmbedding",
     "RoutedExperts": "vllm.model_executor.layers.fused_moe.routed_experts:RoutedExperts",
+    "moe_tiles": "vllm.model_executor.layers.fused_moe.fused_moe:try_get_optimal_moe_config",
+    "with_moe_tiles": "vllm.model_executor.layers.fused_moe:override_config",
     "SleepBackends": "vllm.device_allocator.sleep_mode_backend:SleepModeBackendFactory",
     "CuMemBackend": "vllm.device_allocator.sleep_mode_backend:CuMemBackend",
     "prepare_weights": "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -48,7 +50,7 @@ def obstacle(module: Any, stacks: list[Memory], config: Any) -> str | None:
         return "the experts are divided among ranks"
     if method.is_monolithic or type(kernel).__name__ not in _KERNELS:
         return f"{type(kernel or method).__name__} is not known to take slots; on a GPU, try --moe-backend triton"
-    if not stacks or any(p.numel() > 1 for p in others):
+    if not stacks or not hasattr(module, "w13_weight") or any(p.numel() > 1 for p in others):
         return f"{type(method).__name__} has parameters that are not one row an expert"
     return None
 
@@ -72,9 +74,22 @@ def _forward(
     except ArgumentError as error:  # the padding of a captured batch holds garbage, which vLLM routes like the rest
         _compat.logger.warning_once("tierstore: %s", str(error).partition("; ")[0])
         chosen = table.fetch(layer, choices)
-    experts, module.global_num_experts = module.global_num_experts, slots
-    try:
+    with _as_experts(module, slots, arguments["x"].dtype, *topk_ids.shape):
         output: torch.Tensor = type(module).forward_modular(module, topk_ids=chosen.view(topk_ids.dtype), **arguments)
+    return output
+
+
+@contextlib.contextmanager
+def _as_experts(module: Any, slots: int, dtype: torch.dtype, tokens: int, chosen: int) -> Iterator[None]:
+    """The kernel is tuned by the number of experts. With the true number's tiles it rounds as it would have."""
+    experts, kernel = module.global_num_experts, module.quant_method.moe_kernel.fused_experts
+    shapes = ((experts, *weight.shape[1:]) for weight in (module.w13_weight, module.w2_weight))
+    tiles = _compat.get("moe_tiles")(
+        *shapes, chosen, kernel.quant_config.config_name(dtype), tokens, kernel.block_shape
+    )
+    module.global_num_experts = slots
+    try:
+        with _compat.get("with_moe_tiles")(tiles):
+            yield
     finally:
         module.global_num_experts = experts
-    return output

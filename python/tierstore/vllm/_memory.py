@@ -67,6 +67,10 @@ class Memory:
             tensor.data = View.of(tensor).over(data)
 
 
+# Published names, and their memory.
+Weights = dict[str, Memory]
+
+
 def memories(root: nn.Module, parameters: Iterable[tuple[str, torch.Tensor]]) -> list[Memory]:
     """Return the memory of each of some parameters, once, with every tensor under the root that shows it."""
     found: dict[int, Memory] = {}

@@ -14,10 +14,8 @@ from .. import ExpertTable, Group, Lease, Model, NotFoundError, Part, Schedule, 
 from .._torch import borrow
 from . import _compat, _experts, _turns
 from ._layers import Layer
-from ._memory import Memory
-
-# Published names, and their memory.
-Weights = dict[str, Memory]
+from ._memory import Weights
+from ._turns import Turn
 
 
 @dataclass
@@ -121,17 +119,16 @@ class Scheduled(Placement):
     def streamed(cls, published: Published, model: Model, config: Any) -> Scheduled:
         self, routed = cls(model), _routed(published.layers, config)
         in_table = {id(memory) for _, stacks in routed for memory in stacks.values()}
-        steps = {
-            layer: weights
-            for layer in published.layers
-            if (weights := {name: m for name, m in weights_of(layer).items() if id(m) not in in_table})
-        }
-        groups = {**{layer.path: weights for layer, weights in steps.items()}, **published.fixed}
+        turns: list[Turn] = []
+        for layer in published.layers:
+            dense = {name: memory for name, memory in weights_of(layer).items() if id(memory) not in in_table}
+            turns += _turns.turns_in(layer, dense, config)
+        groups = {**{turn.name: turn.weights for turn in turns}, **published.fixed}
         largest = max((sum(m.nbytes for m in stacks.values()) for _, stacks in routed), default=0)
         with contextlib.ExitStack() as on_failure:
             self._schedule = on_failure.enter_context(
                 model.schedule(
-                    [layer.path for layer in steps],
+                    [turn.name for turn in turns],
                     groups=_defined(groups),
                     resident=published.fixed,
                     sparse=published.tables,
@@ -149,8 +146,8 @@ class Scheduled(Placement):
         held = self._schedule.status
         takes_steps = held["packed_bytes"] > 0 or held["link_bytes"] > 0
         if takes_steps:
-            _turns.install(published.root, [(layer.module, _parameters(w)) for layer, w in steps.items()], self)
-        self.shape = takes_steps and [list(weights) for weights in steps.values()], len(routed)
+            _turns.install(published.root, turns, self)
+        self.shape = takes_steps and [list(turn.weights) for turn in turns], len(routed)
         self.summary = f"{held['link_bytes'] >> 20} MiB of dense weights cross the link in each pass"
         if self._table:
             table = self._table.status
@@ -178,10 +175,6 @@ class Scheduled(Placement):
     def wake(self) -> None:
         for holding in filter(None, (self._schedule, self._table)):
             holding.wake()
-
-
-def _parameters(weights: Weights) -> list[torch.Tensor]:
-    return [memory.parameter for memory in weights.values()]
 
 
 def _routed(layers: Sequence[Layer], config: Any) -> list[tuple[nn.Module, Weights]]:
@@ -234,7 +227,7 @@ class Leased(Placement):
         for name, weights in published.groups().items():
             with model.acquire(name) as lease:  # for its addresses, which every later lease has too
                 _point(model.store, weights, lease.addresses())
-        _turns.install(published.root, [(layer.module, _parameters(weights_of(layer))) for layer in layers], self)
+        _turns.install(published.root, [Turn(layer.path, layer.module, weights_of(layer)) for layer in layers], self)
         self.shape = [list(weights_of(layer)) for layer in layers], 0
         self.summary = "each layer is leased in its turn"
 

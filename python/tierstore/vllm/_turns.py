@@ -1,8 +1,9 @@
-"""A step at the start of each layer, as an operator that a compiler can neither drop nor move.
+"""A step at the start of each turn, as an operator that a compiler can neither drop nor move.
 
-It claims to write to the layer's input, to its weights, and to those of the layer before. So it comes after every
-read of the one's weights, and before every read of the other's. It finds its step by the weights, which
-keeps the layers' graphs alike, and shows if a compiler has copied them.
+It claims to write to the turn's weights and to those of the turn before. So it comes after every read of the one's, and
+before every read of the other's. Some operators of vLLM's find their weights by name, unseen, so a whole layer's step
+claims to write to its input too. A step is found by its weights, which keeps the layers' graphs alike, and shows if a
+compiler has copied them.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -18,6 +19,29 @@ from torch import nn
 from .. import UnsupportedError
 from ..nn._compat import storage_id
 from . import _compat
+from ._layers import Layer
+from ._memory import Weights
+
+# These layers call each part once, in this order. Smaller turns need less room for slots, and so less is streamed.
+_PARTS = ("self_attn", "mlp.gate_up_proj", "mlp.down_proj")
+_PARTED = {f"{n}DecoderLayer" for n in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma2", "Gemma3", "Granite", "Glm4")}
+
+
+class Turn(NamedTuple):
+    name: str
+    module: nn.Module
+    weights: Weights
+    is_layer: bool = True
+
+
+def turns_in(layer: Layer, weights: Weights, config: Any) -> list[Turn]:
+    """Divide a layer's weights among its parts, if it is known to use them apart. LoRA calls none of the parts."""
+    kind = type(layer.module)
+    if kind.__name__ in _PARTED and kind.__module__.startswith("vllm.") and config.lora_config is None:
+        parts = {part: {n: m for n, m in weights.items() if m.name.startswith(f"{part}.")} for part in _PARTS}
+        if all(parts.values()) and sum(map(len, parts.values())) == len(weights):
+            return [Turn(f"{layer.path}.{p}", layer.module.get_submodule(p), own, False) for p, own in parts.items()]
+    return [Turn(layer.path, layer.module, weights)] if weights else []
 
 
 class Stepper(Protocol):
@@ -26,7 +50,7 @@ class Stepper(Protocol):
     def end(self) -> None: ...
 
 
-# By the storage of a layer's first weight.
+# By the storage of a turn's first weight.
 _steps: dict[int, tuple[Stepper, int, list[int]]] = {}
 _ended: set[Stepper] = set()
 
@@ -41,12 +65,12 @@ def _find(weights: Sequence[torch.Tensor]) -> tuple[Stepper, int]:
     return stepper, step
 
 
-def _step(hidden: torch.Tensor, weights: list[torch.Tensor], previous: list[torch.Tensor]) -> None:
+def _step(hidden: list[torch.Tensor], weights: list[torch.Tensor], previous: list[torch.Tensor]) -> None:
     stepper, step = _find(weights)
     stepper.step(step)
 
 
-def _end(hidden: torch.Tensor, weights: list[torch.Tensor]) -> None:
+def _end(hidden: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
     stepper, _ = _find(weights)
     stepper.end()
     _ended.add(stepper)
@@ -59,29 +83,30 @@ def _register() -> None:
     register("tierstore_end", _end, ["hidden", "weights"], lambda hidden, weights: None)
 
 
-def _hidden(values: Sequence[Any]) -> torch.Tensor:
+def _hidden(values: Sequence[Any]) -> list[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return value
+            return [value]
     raise UnsupportedError("a layer takes or gives no hidden states, so tierstore cannot stream this model")
 
 
 def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    weights, previous, is_last = self.tierstore_turn
-    torch.ops.vllm.tierstore_step(_hidden([*args, *kwargs.values()]), weights, previous)
+    weights, previous, is_layer, is_last = self.tierstore_turn
+    torch.ops.vllm.tierstore_step(_hidden([*args, *kwargs.values()]) if is_layer else [], weights, previous)
     output = type(self).forward(self, *args, **kwargs)
     if is_last:
         torch.ops.vllm.tierstore_end(_hidden(output if isinstance(output, tuple) else [output]), weights)
     return output
 
 
-def install(model: nn.Module, layers: Sequence[tuple[nn.Module, list[torch.Tensor]]], stepper: Stepper) -> None:
+def install(model: nn.Module, turns: Sequence[Turn], stepper: Stepper) -> None:
     _register()
     previous: list[torch.Tensor] = []
-    for step, (layer, weights) in enumerate(layers):
+    for step, turn in enumerate(turns):
+        weights = [memory.parameter for memory in turn.weights.values()]
         _steps[storage_id(weights[0])] = stepper, step, [storage_id(weight) for weight in weights]
-        vars(layer)["tierstore_turn"] = weights, previous, step == len(layers) - 1
-        vars(layer)["forward"] = types.MethodType(_forward, layer)
+        vars(turn.module)["tierstore_turn"] = weights, previous, turn.is_layer, step == len(turns) - 1
+        vars(turn.module)["forward"] = types.MethodType(_forward, turn.module)
         previous = weights
     if hasattr(model, "compute_logits"):
         _check_once(model, stepper)
