@@ -2,6 +2,7 @@ LINT_VERSION := 2.12.2
 VENV ?= .venvs/newest
 OLDEST_VENV := .venvs/oldest
 CPU_VENV := .venvs/oldest-cpu
+SGLANG_VENV := .venvs/sglang
 PYTHON := $(VENV)/bin/python
 NATIVE := python/tierstore/_native
 PROMETHEUS := build/tools/prometheus
@@ -14,6 +15,13 @@ LINTER := build/tools/$(LINT_VERSION)/golangci-lint
 lint-go tools: $(LINTER)
 endif
 
+# The engines' environments are large, and uv fills them much faster than pip. Use the one on PATH, or else install our own.
+ifeq ($(shell command -v uv),)
+OWN_UV := build/tools/uv/bin/uv
+endif
+UV := $(or $(OWN_UV),uv)
+
+.PHONY: venv-sglang test-sglang
 .PHONY: tools nvrtc seaweedfs lint-deploy prometheus build lib wheel venv venv-oldest venv-oldest-cpu test test-go test-kernels test-c test-python test-python-oldest test-python-oldest-cpu pie lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
@@ -47,6 +55,17 @@ $(CPU_VENV)/.tierstore-requirements:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
 		python=3.11 'pytorch=2.4.0=cpu_generic*' numpy pytest pytest-timeout safetensors
 	touch $@
+
+venv-sglang: $(SGLANG_VENV)/.tierstore-requirements
+
+$(SGLANG_VENV)/.tierstore-requirements: python/engine_tests/sglang/requirements.txt | $(OWN_UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --python python3 $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps -r $<
+	touch $@
+
+build/tools/uv/bin/uv:
+	python3 -m venv build/tools/uv
+	$(@D)/pip install --quiet --disable-pip-version-check uv==0.13.15
 
 test: test-go test-kernels test-c test-python
 
@@ -101,6 +120,9 @@ test-python-oldest: pie venv-oldest
 # No transformers that we support runs on this PyTorch, so these are the tests that do without it.
 test-python-oldest-cpu: lib venv-oldest-cpu
 	$(CPU_VENV)/bin/python -m pytest python/tests/runtime python/tests/test_store.py python/tests/test_tensors.py $(PYTEST)
+
+test-sglang: lib venv-sglang
+	$(SGLANG_VENV)/bin/python -m pytest python/engine_tests/sglang $(PYTEST)
 
 lint: lint-go lint-python
 

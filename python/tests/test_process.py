@@ -37,6 +37,18 @@ def test_needs_neither_torch_nor_an_early_library(run_python, layers_file, layer
     assert "pip install torch" in message
 
 
+def test_imports_neither_engine(run_python, tmp_path):
+    for engine in ("sglang", "vllm"):  # so that even an import that may fail would show
+        (tmp_path / f"{engine}.py").touch()
+    script = """
+        import sys
+        sys.path.insert(0, sys.argv[1])
+        import tierstore, tierstore.sglang, tierstore.vllm
+        print(sorted({"sglang", "vllm"} & sys.modules.keys()))
+    """
+    assert run_python(script, tmp_path).stdout == "[]\n"
+
+
 def test_ctrl_c_ends_a_wait_and_leaks_nothing(run_python, layers_file):
     script = """
 signal.signal(signal.SIGINT, signal.default_int_handler)
