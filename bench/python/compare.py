@@ -23,6 +23,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from datetime import datetime, timezone
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -67,7 +68,9 @@ PARTS: dict[str, Callable[[Setup], Iterator[dict[str, Any]]]] = {
     "experts": experts.compare,
     "vllm-load": serving.loading,
     "vllm-dense": serving.dense,
-    "vllm-mixture": serving.mixture,
+    "vllm-experts-25": partial(serving.mixture, percent=25),
+    "vllm-experts-50": partial(serving.mixture, percent=50),
+    "vllm-experts-fp8": serving.fp8_mixture,
     "socket": sharing.compare,
     "swap": swap.compare,  # last, since the disk stays busy with its copies
 }

@@ -257,10 +257,11 @@ def _mixture_engines(engine: Engine, percent: int, scale: float) -> dict[str, En
     size, experts, layers = _sizes(engine.folder)
     away = experts * scale * (100 - percent) / 100
     outside = (size - experts) * (1 + scale) / 2  # the embeddings are not quantized
-    budget = {"vram": int(outside + experts * scale - away), "ram": experts + (1 << 30)}
+    budget = {"vram": int(outside + experts * scale - away), "ram": int(experts * scale) + (1 << 30)}
+    budget["cache_size"] = 4 * size
     engines = _offloaders(engine, layers, experts * scale / layers, away, "w13_weight", "w2_weight")
     ours = replace(engine, tokens=256)
-    return engines | {RAW: ours.through(**budget), PACKED: ours.through(pack=True, **budget)}
+    return {RESIDENT: engine} | engines | {RAW: ours.through(**budget), PACKED: ours.through(pack=True, **budget)}
 
 
 def _written(setup: Setup) -> Iterator[None]:
@@ -269,26 +270,28 @@ def _written(setup: Setup) -> Iterator[None]:
     yield
 
 
-def mixture(setup: Setup) -> Iterator[dict[str, Any]]:
+def _race_mixture(setup: Setup, key: str, title: str, engines: dict[str, Engine]) -> Iterator[dict[str, Any]]:
     _prepare(setup)
+    with ExitStack() as workers:
+        started = _start_all(workers, {name: partial(_decoding, engine) for name, engine in engines.items()})
+        yield from _race(setup, key, title, started)
+
+
+def _mixture(setup: Setup) -> Engine:
     if not setup.mixture.exists():
         with closing(Worker(partial(_written, setup), _TIMEOUT)) as worker:
             next(worker)
-    engine = Engine(setup.mixture)
-    quantized = engine.having(quantization="fp8")
-    quarter, fp8 = _mixture_engines(engine, 25, 1), _mixture_engines(quantized, 25, 0.5)
-    races = {
-        ("vllm-mixture", "vLLM with a quarter of a mixture's experts in VRAM"): {
-            RESIDENT: engine,
-            **{name: quarter[name] for name in (UVA, PREFETCH, PACKED)},
-            f"{UVA}, with half": _mixture_engines(engine, 50, 1)[UVA],
-        },
-        ("vllm-fp8", "The same in FP8"): {RESIDENT: quantized, UVA: fp8[UVA], RAW: fp8[RAW]},
-    }
-    scripts = {
-        f"{key} {name}": partial(_decoding, e) for (key, _), engines in races.items() for name, e in engines.items()
-    }
-    with ExitStack() as workers:
-        started = _start_all(workers, scripts)
-        for (key, title), engines in races.items():
-            yield from _race(setup, key, title, {name: started[f"{key} {name}"] for name in engines})
+    return Engine(setup.mixture)
+
+
+def mixture(setup: Setup, percent: int) -> Iterator[dict[str, Any]]:
+    engines = _mixture_engines(_mixture(setup), percent, 1)
+    del engines[RAW]
+    title = f"vLLM with {percent}% of a mixture's experts in VRAM"
+    yield from _race_mixture(setup, f"vllm-experts-{percent}", title, engines)
+
+
+def fp8_mixture(setup: Setup) -> Iterator[dict[str, Any]]:
+    engines = _mixture_engines(_mixture(setup).having(quantization="fp8"), 25, 0.5)
+    del engines[PACKED]
+    yield from _race_mixture(setup, "vllm-experts-fp8", "vLLM with 25% of an FP8 mixture's experts in VRAM", engines)
