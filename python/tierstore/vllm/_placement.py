@@ -227,7 +227,7 @@ class Leased(Placement):
         for name, weights in published.groups().items():
             with model.acquire(name) as lease:  # for its addresses, which every later lease has too
                 _point(model.store, weights, lease.addresses())
-        _turns.install(published.root, [Turn(layer.path, layer.module, weights_of(layer)) for layer in layers], self)
+        _turns.install(published.root, [Turn(layer.path, weights_of(layer), layer.module) for layer in layers], self)
         self.shape = [list(weights_of(layer)) for layer in layers], 0
         self.summary = "each layer is leased in its turn"
 

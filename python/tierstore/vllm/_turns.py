@@ -1,9 +1,8 @@
 """A step at the start of each turn, as an operator that a compiler can neither drop nor move.
 
-It claims to write to the turn's weights and to those of the turn before. So it comes after every read of the one's, and
-before every read of the other's. Some operators of vLLM's find their weights by name, unseen, so a whole layer's step
-claims to write to its input too. A step is found by its weights, which keeps the layers' graphs alike, and shows if a
-compiler has copied them.
+It claims to write to the hidden states, to the turn's weights, and to those of the turn before. So it comes after every
+read of the one's weights, and before every read of the other's. It finds its step by the weights, which keeps the
+layers' graphs alike, and shows if a compiler has copied them.
 """
 
 from __future__ import annotations
@@ -29,19 +28,21 @@ _PARTED = {f"{n}DecoderLayer" for n in ("Llama", "Mistral", "Qwen2", "Qwen3", "G
 
 class Turn(NamedTuple):
     name: str
-    module: nn.Module
     weights: Weights
-    is_layer: bool = True
+    layer: nn.Module
+    # It begins with its layer, or else on this part's output. A product's output is one that no compiler fuses away.
+    after: nn.Module | None = None
 
 
 def turns_in(layer: Layer, weights: Weights, config: Any) -> list[Turn]:
     """Divide a layer's weights among its parts, if it is known to use them apart. LoRA calls none of the parts."""
-    kind = type(layer.module)
+    module, kind = layer.module, type(layer.module)
     if kind.__name__ in _PARTED and kind.__module__.startswith("vllm.") and config.lora_config is None:
         parts = {part: {n: m for n, m in weights.items() if m.name.startswith(f"{part}.")} for part in _PARTS}
         if all(parts.values()) and sum(map(len, parts.values())) == len(weights):
-            return [Turn(f"{layer.path}.{p}", layer.module.get_submodule(p), own, False) for p, own in parts.items()]
-    return [Turn(layer.path, layer.module, weights)] if weights else []
+            before = [None, *map(module.get_submodule, _PARTS)]
+            return [Turn(f"{layer.path}.{part}", parts[part], module, before[n]) for n, part in enumerate(_PARTS)]
+    return [Turn(layer.path, weights, module)] if weights else []
 
 
 class Stepper(Protocol):
@@ -65,12 +66,14 @@ def _find(weights: Sequence[torch.Tensor]) -> tuple[Stepper, int]:
     return stepper, step
 
 
-def _step(hidden: list[torch.Tensor], weights: list[torch.Tensor], previous: list[torch.Tensor]) -> None:
+def _step(hidden: torch.Tensor, weights: list[torch.Tensor], previous: list[torch.Tensor]) -> None:
+    if previous:
+        _find(previous)  # a copy would be written back, into another turn's slot
     stepper, step = _find(weights)
     stepper.step(step)
 
 
-def _end(hidden: list[torch.Tensor], weights: list[torch.Tensor]) -> None:
+def _end(hidden: torch.Tensor, weights: list[torch.Tensor]) -> None:
     stepper, _ = _find(weights)
     stepper.end()
     _ended.add(stepper)
@@ -83,19 +86,24 @@ def _register() -> None:
     register("tierstore_end", _end, ["hidden", "weights"], lambda hidden, weights: None)
 
 
-def _hidden(values: Sequence[Any]) -> list[torch.Tensor]:
+def _hidden(values: Sequence[Any]) -> torch.Tensor:
     for value in values:
         if isinstance(value, torch.Tensor) and value.is_floating_point():
-            return [value]
+            return value
     raise UnsupportedError("a layer takes or gives no hidden states, so tierstore cannot stream this model")
 
 
-def _forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    weights, previous, is_layer, is_last = self.tierstore_turn
-    torch.ops.vllm.tierstore_step(_hidden([*args, *kwargs.values()]) if is_layer else [], weights, previous)
+def _layer_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    torch.ops.vllm.tierstore_step(_hidden([*args, *kwargs.values()]), *self.tierstore_turn)
     output = type(self).forward(self, *args, **kwargs)
-    if is_last:
-        torch.ops.vllm.tierstore_end(_hidden(output if isinstance(output, tuple) else [output]), weights)
+    if self.tierstore_last:
+        torch.ops.vllm.tierstore_end(_hidden(output if isinstance(output, tuple) else [output]), self.tierstore_last)
+    return output
+
+
+def _part_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    output = type(self).forward(self, *args, **kwargs)
+    torch.ops.vllm.tierstore_step(_hidden(output if isinstance(output, tuple) else [output]), *self.tierstore_turn)
     return output
 
 
@@ -105,8 +113,9 @@ def install(model: nn.Module, turns: Sequence[Turn], stepper: Stepper) -> None:
     for step, turn in enumerate(turns):
         weights = [memory.parameter for memory in turn.weights.values()]
         _steps[storage_id(weights[0])] = stepper, step, [storage_id(weight) for weight in weights]
-        vars(turn.module)["tierstore_turn"] = weights, previous, turn.is_layer, step == len(turns) - 1
-        vars(turn.module)["forward"] = types.MethodType(_forward, turn.module)
+        module, forward = (turn.layer, _layer_forward) if turn.after is None else (turn.after, _part_forward)
+        vars(module).update(tierstore_turn=(weights, previous), forward=types.MethodType(forward, module))
+        vars(turn.layer)["tierstore_last"] = weights if step == len(turns) - 1 else []
         previous = weights
     if hasattr(model, "compute_logits"):
         _check_once(model, stepper)
