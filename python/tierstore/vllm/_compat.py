@@ -60,5 +60,17 @@ def check() -> None:
         )
 
 
+def kernel_factors(config: Any) -> object:
+    """Return what decides the choice of kernels."""
+    kernels = config.kernel_config
+    return kernels.compute_hash() if hasattr(kernels, "compute_hash") else kernels.compile_factors()
+
+
+def memory_share(config: Any) -> float:
+    """Return --gpu-memory-utilization, which later versions leave unset by default."""
+    cache = config.cache_config
+    return float(cache.gpu_memory_utilization or cache.resolved_gpu_memory_utilization)
+
+
 def _spelled(version: tuple[int, int]) -> str:
     return ".".join(map(str, version))

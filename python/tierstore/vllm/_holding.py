@@ -28,7 +28,8 @@ class Holding:
     def __init__(self, settings: Settings, config: Any, device: torch.device) -> None:
         self._settings, self._config, self._device = settings, config, device
         asked, offload = settings.asks_to_hold(device), config.offload_config
-        self._most, self._budget = (not asked and room_for_weights(config, device)) or (None, None)
+        sizes: tuple[int | None, int | None] = (not asked and room_for_weights(config, device)) or (None, None)
+        self._most, self._budget = sizes
         room = -1 if asked or config.model_config.enable_sleep_mode else self._most
         if not asked and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size):
             room = None  # vLLM's own offloader is to see to it
@@ -41,6 +42,8 @@ class Holding:
 
     def build(self, load: Callable[[], nn.Module]) -> nn.Module:
         """Have vLLM build, load and process the model."""
+        if not self._layers.may_hold:  # models ask which offloader is set, and must then see vLLM's own
+            return load()
 
         def run() -> nn.Module:
             theirs = _compat.get("get_offloader")()
@@ -178,7 +181,7 @@ def _offloader(layers: Layers, theirs: Any) -> Any:
         placement: Placement | None = None
 
         def wrap_modules(self, modules: Iterable[nn.Module], *args: Any, **kwargs: Any) -> Any:
-            if self.layers is not None and self.layers.may_hold:
+            if self.layers is not None:
                 return self.layers.build(modules)
             return theirs.wrap_modules(modules, *args, **kwargs)
 

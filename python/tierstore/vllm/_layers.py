@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.dlpack import from_dlpack
 
 from .. import UnsupportedError
 from . import _compat
@@ -79,15 +80,15 @@ class Layers:
         filler = memory.data()[: parameter.element_size()].clone()
         if self._scratch is None or len(self._scratch) < memory.nbytes:
             self._scratch = torch.empty(memory.nbytes, dtype=torch.uint8, device=parameter.device)
-        memory.move_to(torch.from_dlpack(self._scratch[: memory.nbytes]))  # a storage of its own, to be known by
+        memory.move_to(from_dlpack(self._scratch[: memory.nbytes]))  # a storage of its own, to be known by
         self.hollows[memory.id] = hollow = Hollow(memory, layer, filler)
         return hollow
 
     def fill(self, layer: Layer) -> list[Memory]:
         """Give a layer its memory back, as it was made, and return that."""
         known = {hollow.memory.id: hollow for hollow in layer.hollows}
-        for hollow in layer.hollows:
-            hollow.memory.tensors = []
+        for each in layer.hollows:
+            each.memory.tensors = []
         filled = []
         for memory in memories(layer.module, layer.module.named_parameters()):
             if hollow := known.get(memory.id):

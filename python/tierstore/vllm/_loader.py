@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -28,6 +28,8 @@ _watched: list[Store] = []
 
 
 class Loader(DefaultModelLoader):  # type: ignore[misc]
+    counter_before_loading_weights: float
+
     def __init__(self, load_config: Any) -> None:
         self._settings = Settings(load_config.model_loader_extra_config)
         # So vLLM finds and downloads the files as it does by default.
@@ -41,14 +43,17 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     def load_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> nn.Module:
         _compat.check()
         self._config, self._loaded = vllm_config, model_config.model
-        if model_config is not vllm_config.model_config or placements:  # a draft model, which is small
+        is_draft = model_config is not vllm_config.model_config or model_config.runner_type == "draft"
+        if placements and not is_draft:
+            _compat.logger.warning("tierstore holds one model in a process, and only reads %s", model_config.model)
+        if is_draft or placements:  # a draft model is small
             return super().load_model(vllm_config, model_config, prefix)  # type: ignore[no-any-return]
         self._holding = holding = Holding(self._settings, vllm_config, _device(vllm_config.device_config.device))
         try:
             model = holding.build(functools.partial(super().load_model, vllm_config, model_config, prefix))
             if placement := holding.finish(model):
                 placements.append(placement)
-                vars(model)["tierstore"] = placement
+                vars(model).update(tierstore=placement, load_weights=_refuse_reload)
         finally:
             holding.close()
             self._holding = None
@@ -61,18 +66,19 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             return
         with contextlib.ExitStack() as files:
             self._store, self._files = holding.store, []
-            files.callback(lambda: [each.__exit__() for each in self._files])
+            files.callback(self._close_files)
             with holding.recorder:
                 super().load_weights(model, model_config)
             holding.process(model, [each.info.version for each in self._files])
         self._store = None
 
+    def _close_files(self) -> None:
+        for each in self._files:
+            each.__exit__()
+
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Any:
         if self._store is None and "tierstore" in vars(model):
-            raise UnsupportedError(
-                "reload_weights would write to weights that tierstore holds read-only. After a sleep of either level, "
-                "wake_up alone brings them back; for other weights, start the engine again"
-            )
+            _refuse_reload()
         return super().get_all_weights(model_config, model)
 
     def reload_model(self, vllm_config: Any, model_config: Any, model: nn.Module, **options: Any) -> None:
@@ -129,6 +135,13 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             yield from _sources.unread(files)
         if settings.packs:
             threading.Thread(target=_finish_reading, args=(store, opened, True), daemon=True).start()
+
+
+def _refuse_reload(*_: object, **__: object) -> NoReturn:
+    raise UnsupportedError(
+        "reload_weights would write to weights that tierstore holds read-only. After a sleep of either level, "
+        "wake_up alone brings them back; for other weights, start the engine again"
+    )
 
 
 def _open(store: Store, path: str) -> Model:

@@ -36,7 +36,7 @@ class View(NamedTuple):
 
 def _over(storage: torch.UntypedStorage, view: View) -> torch.Tensor:
     empty = torch.empty(0, dtype=view.dtype, device=storage.device)
-    return empty.set_(storage, view.offset, view.shape, view.stride)  # type: ignore[call-overload, no-any-return]
+    return empty.set_(storage, view.offset, view.shape, view.stride)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -77,14 +77,15 @@ class Whole(Placement):
 
     def __init__(self, published: Published, model: Model) -> None:
         super().__init__(model)
-        self._groups, self._lease = published.groups(), None
+        self._groups = published.groups()
+        self._lease: Lease | None = None
         self.summary = "all under one lease"
         lease = self._hold()
         _point(model.store, {n: m for g in self._groups.values() for n, m in g.items()}, lease.addresses())
 
     def _hold(self) -> Lease:
         self.model.pin()
-        self._lease: Lease | None = self.model.acquire(*self._groups)
+        self._lease = self.model.acquire(*self._groups)
         return self._lease
 
     def sleep(self, to: Literal["ram", "nvme"]) -> None:

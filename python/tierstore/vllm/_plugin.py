@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+from typing import Any
 
 from vllm.model_executor.model_loader import register_model_loader
 
@@ -15,4 +17,20 @@ NAME = "tierstore"
 @functools.cache
 def register() -> None:
     register_model_loader(NAME)(Loader)
-    _urls.accept_urls(NAME)
+    _prepare_engines()
+
+
+def _prepare_engines() -> None:
+    from vllm.engine.arg_utils import EngineArgs
+
+    create = EngineArgs.create_engine_config
+
+    @functools.wraps(create)
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.load_format == NAME:
+            # Workers set their titles, which would else overwrite the environment where our library reads it.
+            os.environ["SPT_NOENV"] = "1"
+            _urls.accept_url(self)
+        return create(self, *args, **kwargs)
+
+    EngineArgs.create_engine_config = create_engine_config

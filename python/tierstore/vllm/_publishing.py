@@ -49,7 +49,7 @@ def identity(config: Any, versions: list[str], device: torch.device) -> str:
             parallel.data_parallel_rank if model.is_moe else 0,
             parallel.expert_placement_strategy,
         ),
-        (config.kernel_config.compute_hash(), config.cache_config.cache_dtype, config.lora_config is not None),
+        (_compat.kernel_factors(config), config.cache_config.cache_dtype, config.lora_config is not None),
         sorted(vllm.envs.compile_factors().items()),
         torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability(),
     )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import ArgumentError, Store, UnsupportedError, connect
+from . import _compat
 
 _KEYS = (*inspect.signature(Store).parameters, "connect")
 # For activations, graphs and the like, before vLLM has measured them.
@@ -100,7 +101,7 @@ def room_for_weights(config: Any, device: torch.device) -> tuple[int, int] | Non
         return None
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     free, total = torch.cuda.mem_get_info(device)
-    allowed = free if cache.kv_cache_memory_bytes else min(free, int(total * cache.gpu_memory_utilization))
+    allowed = free if cache.kv_cache_memory_bytes else min(free, int(total * _compat.memory_share(config)))
     token = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
     request = token * (1 if model.use_mla else 2) * model.dtype.itemsize * model.max_model_len
     # That sum is too high for windowed and recurrent layers, and vLLM will tell if the cache is too small.
@@ -121,6 +122,7 @@ def refuse_writers(config: Any) -> None:
         "--enable-eplb moves experts between ranks": parallel.enable_eplb,
         "--enable-elastic-ep moves experts between ranks": getattr(parallel, "enable_elastic_ep", False),
         "--weight-transfer-config writes new weights": config.weight_transfer_config is not None,
+        "--model-share-config lends them to other processes": getattr(config, "model_share_config", None) is not None,
         "--enable-dbo runs two passes at once": getattr(parallel, "use_ubatching", False),
         "--cpu-offload-gb moves the weights itself": offload.uva.cpu_offload_gb > 0,
         "--offload-group-size moves the weights itself": offload.prefetch.offload_group_size > 0,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import os
@@ -27,22 +26,13 @@ except tierstore.Error as error:
 """
 
 
-def accept_urls(load_format: str) -> None:
-    """Have vLLM read the config and the tokenizer from a folder that stands in for the URL."""
-    from vllm.engine.arg_utils import EngineArgs
-
-    create = EngineArgs.create_engine_config
-
-    @functools.wraps(create)
-    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.load_format == load_format and is_url(url := self.model):
-            cache = self.model_loader_extra_config.get("cache_dir") or os.environ.get("TIERSTORE_CACHE_DIR", "")
-            self.model, self.served_model_name = _stand_in(url, cache), self.served_model_name or url
-            if self.tokenizer == url:
-                self.tokenizer = None
-        return create(self, *args, **kwargs)
-
-    EngineArgs.create_engine_config = create_engine_config
+def accept_url(arguments: Any) -> None:
+    """Have vLLM read the config and the tokenizer from a folder that stands in for the URL, if the model is one."""
+    if is_url(url := arguments.model):
+        cache = arguments.model_loader_extra_config.get("cache_dir") or os.environ.get("TIERSTORE_CACHE_DIR", "")
+        arguments.model, arguments.served_model_name = _stand_in(url, cache), arguments.served_model_name or url
+        if arguments.tokenizer == url:
+            arguments.tokenizer = None
 
 
 def _stand_in(url: str, cache_dir: str) -> str:
