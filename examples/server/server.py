@@ -4,7 +4,8 @@
     curl localhost:8000/generate -d '{"model": "openai-community/gpt2", "prompt": "Once upon"}'
     curl localhost:8000/stats
 
-The models need not fit, together or alone: the store swaps and streams them.
+The models need not fit, together or alone: the store swaps and streams them. This shows how to embed the store.
+For a server that the `openai` client can talk to, see examples/vllm/serve.py.
 """
 
 from __future__ import annotations
