@@ -3,6 +3,8 @@ VENV ?= .venvs/newest
 OLDEST_VENV := .venvs/oldest
 CPU_VENV := .venvs/oldest-cpu
 SGLANG_VENV := .venvs/sglang
+VLLM_VENV := .venvs/vllm-newest
+VLLM_OLDEST_VENV := .venvs/vllm-oldest
 PYTHON := $(VENV)/bin/python
 NATIVE := python/tierstore/_native
 PROMETHEUS := build/tools/prometheus
@@ -21,7 +23,7 @@ OWN_UV := build/tools/uv/bin/uv
 endif
 UV := $(or $(OWN_UV),uv)
 
-.PHONY: venv-sglang test-sglang
+.PHONY: venv-sglang test-sglang venv-vllm venv-vllm-oldest test-vllm test-vllm-oldest
 .PHONY: tools nvrtc seaweedfs lint-deploy prometheus build lib wheel venv venv-oldest venv-oldest-cpu test test-go test-kernels test-c test-python test-python-oldest test-python-oldest-cpu pie lint lint-go lint-python clean
 .DEFAULT_GOAL := build
 
@@ -61,6 +63,16 @@ venv-sglang: $(SGLANG_VENV)/.tierstore-requirements
 $(SGLANG_VENV)/.tierstore-requirements: python/engine_tests/sglang/requirements.txt | $(OWN_UV)
 	test -x $(@D)/bin/python || $(UV) venv --quiet --python python3 $(@D)
 	$(UV) pip install --quiet --python $(@D)/bin/python --no-deps -r $<
+	touch $@
+
+venv-vllm: $(VLLM_VENV)/.tierstore-requirements
+venv-vllm-oldest: $(VLLM_OLDEST_VENV)/.tierstore-requirements
+
+$(VLLM_VENV)/.tierstore-requirements: python/engine_tests/vllm/requirements.txt
+$(VLLM_OLDEST_VENV)/.tierstore-requirements: python/engine_tests/vllm/requirements-oldest.txt
+$(VLLM_VENV)/.tierstore-requirements $(VLLM_OLDEST_VENV)/.tierstore-requirements: | $(OWN_UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --python python3 $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python -r $^
 	touch $@
 
 build/tools/uv/bin/uv:
@@ -123,6 +135,12 @@ test-python-oldest-cpu: lib venv-oldest-cpu
 
 test-sglang: lib venv-sglang
 	$(SGLANG_VENV)/bin/python -m pytest python/engine_tests/sglang $(PYTEST)
+
+test-vllm: pie venv-vllm
+	$(VLLM_VENV)/bin/python -m pytest python/engine_tests/vllm $(PYTEST)
+
+test-vllm-oldest: pie venv-vllm-oldest
+	$(VLLM_OLDEST_VENV)/bin/python -m pytest python/engine_tests/vllm $(PYTEST)
 
 lint: lint-go lint-python
 

@@ -37,6 +37,10 @@ def _install_plugins():
 
 
 _install_plugins()
+sys.path.append(str(ROOT / "python/tests/nn"))  # for its bucket
+# Even on a machine that is set not to, Python is to keep what it compiles: importing vLLM is most of an engine's start.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ |= {
     # Left alone, vLLM reports its use, and probes for an outside address.
     "VLLM_NO_USAGE_STATS": "1",
@@ -98,7 +102,10 @@ def _begin(work):
 
 @pytest.fixture(scope="session")
 def begin():
-    import vllm.v1.engine.llm_engine  # noqa: F401
+    import vllm.v1.engine.llm_engine
+
+    if not HAS_GPU:  # what every engine would import for itself
+        vllm.plugins.load_general_plugins()
 
     return lambda work, *args, **kwargs: _begin(lambda: work(*args, **kwargs))
 
@@ -107,6 +114,28 @@ def begin():
 def child(begin):
     """Runs a function in a process of its own."""
     return lambda *args, **kwargs: begin(*args, **kwargs)()
+
+
+@pytest.fixture(scope="session")
+def llama(child, tmp_path_factory):
+    """Return a model's folder, its size, and the default loader's answer."""
+    import engines
+
+    folder = tmp_path_factory.mktemp("llama")
+    return folder, child(engines.write_model, folder), child(engines.run, folder)[0]
+
+
+@pytest.fixture(scope="session")
+def program():
+    path = ROOT / os.environ.get("TIERCTL", "build/pie/tierctl")
+    assert path.exists(), "build tierctl with `make pie`"
+    return str(path)
+
+
+@pytest.fixture
+def socket():
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
+        yield Path(folder, "s")
 
 
 @pytest.fixture(autouse=True)

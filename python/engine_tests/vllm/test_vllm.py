@@ -3,28 +3,19 @@
 import engines
 import pytest
 import torch
-from engines import run
+from engines import run, sim
 
 MIB = 1 << 20
 
 
-@pytest.fixture(scope="session")
-def llama(child, tmp_path_factory):
-    """Return a model's folder, its size, and the default loader's answer."""
-    folder = tmp_path_factory.mktemp("llama")
-    return folder, child(engines.write_model, folder), child(run, folder)[0]
-
-
-def sim(size, share, **more):
-    return {"device": "sim", "vram": int(size * share), "ram": 4 * size} | more
-
-
+@pytest.mark.essential
 def test_a_model_that_fits_is_only_read(child, llama, tmp_path):
     folder, _, want = llama
     assert child(run, folder, {}) == (want, [None])
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.essential
 def test_half_a_model_streams_and_the_next_start_finds_it_published(child, llama, tmp_path):
     folder, size, want = llama
     got, (first,) = child(run, folder, {"ram": size // 2})
@@ -37,6 +28,15 @@ def test_half_a_model_streams_and_the_next_start_finds_it_published(child, llama
     assert got == want
     assert entries == {path: path.stat().st_ino for path in entries}
     assert second["nvme_bytes"] < first["nvme_bytes"] - size * 3 // 4
+
+
+def test_a_worker_that_has_set_its_title_still_has_its_environment(llama, tmp_path, monkeypatch):
+    folder, size, want = llama
+    monkeypatch.delenv("TIERSTORE_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    assert engines.run_afresh(folder, {"ram": size // 2})[0] == engines.close_to(want)
+    assert any((tmp_path / "tierstore").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -68,6 +68,7 @@ def test_compiled_graphs_take_their_steps_and_are_kept_apart_from_a_plain_runs(c
             {"num_hidden_layers": 4, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
         ),
         ("qwen2", {"tie_word_embeddings": True}),
+        ("qwen3", {}),  # 0.36 runs Llama and Qwen2 on transformers' code, and this on its own
     ],
 )
 def test_other_architectures_stream(child, tmp_path, family, changes):
