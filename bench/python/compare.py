@@ -68,6 +68,7 @@ PARTS: dict[str, Callable[[Setup], Iterator[dict[str, Any]]]] = {
     "experts": experts.compare,
     "vllm-load": serving.loading,
     "vllm-dense": serving.dense,
+    "vllm-dense-fp8": serving.fp8_dense,
     "vllm-experts-25": partial(serving.mixture, percent=25),
     "vllm-experts-50": partial(serving.mixture, percent=50),
     "vllm-experts-fp8": serving.fp8_mixture,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 
 def _random(config: Any, device: str) -> Any:
@@ -68,3 +71,24 @@ def write_mixture(folder: Path, device: str, *, small: bool) -> None:
         for writer in (layer.self_attn.o_proj.weight, layer.mlp.experts.down_proj.transpose(0, 1)):
             writer[:steps] *= 1e-3  # or it would drown the light
     model.save_pretrained(folder)
+
+
+def write_fp8(source: Path, folder: Path, device: str) -> None:
+    """Write a model's projections in FP8, with a scale for each."""
+    folder.mkdir()
+    for file in source.glob("*.safetensors"):
+        tensors = {}
+        with safe_open(file, "pt") as shard:
+            for name in shard.keys():  # noqa: SIM118
+                tensors[name] = shard.get_tensor(name)
+                if name.endswith("_proj.weight"):
+                    values = tensors[name].to(device).float()
+                    scale = values.abs().max() / torch.finfo(torch.float8_e4m3fn).max
+                    tensors[name], tensors[f"{name}_scale"] = (
+                        (values / scale).to(torch.float8_e4m3fn).cpu(),
+                        scale.cpu(),
+                    )
+        save_file(tensors, folder / file.name, {"format": "pt"})
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    config = json.loads((source / "config.json").read_text()) | {"quantization_config": method}
+    (folder / "config.json").write_text(json.dumps(config))

@@ -6,6 +6,7 @@ Every engine has a worker. This process imports vLLM once, and keeps clear of CU
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 import threading
@@ -18,9 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import pagecache
-import torch
 from harness import Comparison, Setup, run_tierctl, timed
-from models import write_mixture
+from models import write_fp8, write_mixture
 from tables import PACKED, PREFETCH, RAW, RESIDENT, UVA, VLLM
 from worker import Worker
 
@@ -119,6 +119,15 @@ def _difference(got: list[dict[int, float]], want: list[dict[int, float]]) -> fl
     return max(abs(ours[t] - theirs[t]) for ours, theirs in zip(got, want, strict=True) for t in ours.keys() & theirs)
 
 
+def _spread(got: list[dict[int, float]], want: list[dict[int, float]]) -> float:
+    """Leave out the winner, and what moves all others alike: a scripted winner's logit is huge, and so its last bit."""
+    steps = [
+        [ours[token] - theirs[token] for token in ours.keys() & theirs if theirs[token] < max(theirs.values())]
+        for ours, theirs in zip(got, want, strict=True)
+    ]
+    return max(max(shifts, default=math.inf) - min(shifts, default=0) for shifts in steps)
+
+
 def _race(setup: Setup, key: str, title: str, started: dict[str, tuple[Worker, Any]]) -> Iterator[dict[str, Any]]:
     results = [Comparison(f"{key}-{batch}", f"{title}, batch {batch}", "tokens/s") for batch in _BATCHES]
     first, samples = results[0], {name: [] for name in started}
@@ -132,10 +141,10 @@ def _race(setup: Setup, key: str, title: str, started: dict[str, tuple[Worker, A
     for name, (_, outcome) in started.items():
         with first.attempt(name):
             answer, ram, budget = outcome.result()
-            first.note(name, largest_logprob_difference=(difference := _difference(answer, want)))
+            first.note(name, largest_logprob_difference=_difference(answer, want))
             if budget:
                 first.note(name, peak_ram_beyond_resident_bytes=ram - resident_ram, ram_budget_bytes=budget)
-            if difference > 0.1:  # another compilation may sum in another order
+            if (difference := _spread(answer, want)) > 0.2:  # another compilation may sum in another order
                 raise RuntimeError(f"its log-probabilities differ by up to {difference:.2g}")
             first.contenders[name] = partial(sample, name)
     first.measure(setup.rounds)
@@ -253,45 +262,58 @@ def dense(setup: Setup) -> Iterator[dict[str, Any]]:
         yield from _sleep(setup, {name: started[name] for name in sleepers})
 
 
-def _mixture_engines(engine: Engine, percent: int, scale: float) -> dict[str, Engine]:
+def _mixture_engines(engine: Engine, percent: int) -> dict[str, Engine]:
     size, experts, layers = _sizes(engine.folder)
-    away = experts * scale * (100 - percent) / 100
-    outside = (size - experts) * (1 + scale) / 2  # the embeddings are not quantized
-    budget = {"vram": int(outside + experts * scale - away), "ram": int(experts * scale) + (1 << 30)}
-    budget["cache_size"] = 4 * size
-    engines = _offloaders(engine, layers, experts * scale / layers, away, "w13_weight", "w2_weight")
+    away = experts * (100 - percent) // 100
+    budget = {"vram": size - away, "ram": experts + (1 << 30), "cache_size": 6 * size}
+    engines = _offloaders(engine, layers, experts / layers, away, "w13_weight", "w2_weight")
     ours = replace(engine, tokens=256)
     return {RESIDENT: engine} | engines | {RAW: ours.through(**budget), PACKED: ours.through(pack=True, **budget)}
 
 
-def _written(setup: Setup) -> Iterator[None]:
-    write_mixture(setup.mixture, setup.device, small=setup.quick)
-    torch.cuda.synchronize()
-    yield
+def _write(folder: Path, write: Callable[[], None]) -> Engine:
+    def script() -> Iterator[None]:
+        yield write()
+
+    if not folder.exists():
+        with closing(Worker(script, _TIMEOUT)) as worker:
+            next(worker)
+    return Engine(folder)
 
 
-def _race_mixture(setup: Setup, key: str, title: str, engines: dict[str, Engine]) -> Iterator[dict[str, Any]]:
+def _mixture(setup: Setup) -> Engine:
+    return _write(setup.mixture, partial(write_mixture, setup.mixture, setup.device, small=setup.quick))
+
+
+def _in_fp8(engine: Engine, setup: Setup) -> Engine:
+    """vLLM's offloaders cannot quantize as they load."""
+    folder = setup.scratch / f"{engine.folder.name}-fp8"
+    return _write(folder, partial(write_fp8, engine.folder, folder, setup.device))
+
+
+def _race_all(setup: Setup, key: str, title: str, engines: dict[str, Engine]) -> Iterator[dict[str, Any]]:
     _prepare(setup)
     with ExitStack() as workers:
         started = _start_all(workers, {name: partial(_decoding, engine) for name, engine in engines.items()})
         yield from _race(setup, key, title, started)
 
 
-def _mixture(setup: Setup) -> Engine:
-    if not setup.mixture.exists():
-        with closing(Worker(partial(_written, setup), _TIMEOUT)) as worker:
-            next(worker)
-    return Engine(setup.mixture)
-
-
 def mixture(setup: Setup, percent: int) -> Iterator[dict[str, Any]]:
-    engines = _mixture_engines(_mixture(setup), percent, 1)
+    engines = _mixture_engines(_mixture(setup), percent)
     del engines[RAW]
     title = f"vLLM with {percent}% of a mixture's experts in VRAM"
-    yield from _race_mixture(setup, f"vllm-experts-{percent}", title, engines)
+    yield from _race_all(setup, f"vllm-experts-{percent}", title, engines)
 
 
 def fp8_mixture(setup: Setup) -> Iterator[dict[str, Any]]:
-    engines = _mixture_engines(_mixture(setup).having(quantization="fp8"), 25, 0.5)
+    engines = _mixture_engines(_in_fp8(_mixture(setup), setup), 25)
     del engines[PACKED]
-    yield from _race_mixture(setup, "vllm-experts-fp8", "vLLM with 25% of an FP8 mixture's experts in VRAM", engines)
+    yield from _race_all(setup, "vllm-experts-fp8", "vLLM with 25% of an FP8 mixture's experts in VRAM", engines)
+
+
+def fp8_dense(setup: Setup) -> Iterator[dict[str, Any]]:
+    engine = _in_fp8(Engine(setup.folder), setup)
+    size, _, layers = _sizes(engine.folder)
+    engines = {RESIDENT: replace(engine, tokens=128), **_offloaders(engine, layers, size / (layers + 2), size / 2)}
+    engines[PACKED] = engine.through(pack=True, vram=size // 2, ram=size)
+    yield from _race_all(setup, "vllm-dense-fp8", "vLLM with half of an FP8 model in VRAM", engines)

@@ -12,7 +12,9 @@ MIXTURE = {"family": "qwen3_moe", "hidden_size": 1024, "num_attention_heads": 16
 MIXTURE |= {"num_hidden_layers": 6, "num_experts": 16, "num_experts_per_tok": 2}
 OPTIONS = {"dtype": "bfloat16", "attention_backend": "FLASH_ATTN", "moe_backend": "triton"}
 COMPILED = OPTIONS | {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 16]}}
-CAPTURED = OPTIONS | {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL", "cudagraph_capture_sizes": [2, 16]}}
+# In the mode "FULL", vLLM 0.26 decodes mixtures wrongly whatever the loader.
+_GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2, 16]}
+CAPTURED = OPTIONS | {"compilation_config": _GRAPHS}
 
 
 def close_to(want):
