@@ -54,11 +54,13 @@ func (m Llama) Write(dir string) error {
 func gaussian(mean, deviation float64) *[1 << 16]uint16 {
 	var quantiles [1 << 16]uint16
 	for i := range quantiles {
-		z := math.Sqrt2 * math.Erfinv((float64(i)+0.5)/(1<<15)-1)
-		quantiles[i] = uint16((math.Float32bits(float32(mean+deviation*z)) + 0x8000) >> 16)
+		quantiles[i] = uint16((math.Float32bits(float32(mean+deviation*normalQuantile(i))) + 0x8000) >> 16)
 	}
 	return &quantiles
 }
+
+// normalQuantile returns one of the 65,536 quantiles of the standard normal distribution.
+func normalQuantile(i int) float64 { return math.Sqrt2 * math.Erfinv((float64(i)+0.5)/(1<<15)-1) }
 
 func (m Llama) tensors() (all []Tensor) {
 	add := func(name string, shape ...int64) {
