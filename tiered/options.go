@@ -39,8 +39,8 @@ type Options struct {
 	// and reads the rest directly.
 	Reads nvme.Mode
 
-	// Pack moves and caches BF16 weights in a lossless form two thirds their size,
-	// kept in the cache folder. What is not packed yet is packed in the background.
+	// Pack moves and caches weights in a lossless form, kept in the cache folder: BF16 at two thirds of its
+	// size, and F8_E4M3, F16 and F32 at five sixths. What is not packed yet is packed in the background.
 	// Decoding takes a 32nd of the top tier's budget, and at most 64 MiB.
 	Pack bool
 

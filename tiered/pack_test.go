@@ -1,17 +1,16 @@
 package tiered_test
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
-	"math"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"testing"
 	"time"
 
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
+	"github.com/tierstore/tierstore/internal/codec"
+	"github.com/tierstore/tierstore/internal/codec/codectest"
 	"github.com/tierstore/tierstore/nvme"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
@@ -21,26 +20,29 @@ import (
 // gaussian has BF16 layers of about the given size, with fused experts and some tensors that do not pack.
 func gaussian(t *testing.T, layers int, size int64) *fixture {
 	t.Helper()
-	bf16 := func(name string, shape ...int64) synth.Tensor {
-		return synth.Tensor{Name: name, DType: "BF16", Shape: shape}
+	return gaussianOf(t, codec.BF16, layers, size)
+}
+
+func gaussianOf(t *testing.T, d codec.DType, layers int, size int64) *fixture {
+	t.Helper()
+	size = size * 2 / int64(d.Width())
+	weight := func(name string, shape ...int64) synth.Tensor {
+		return synth.Tensor{Name: name, DType: d.String(), Shape: shape}
 	}
 	f := &fixture{path: filepath.Join(t.TempDir(), "m.safetensors"), data: map[string][]byte{}}
 	for i := range layers {
-		f.tensors = append(f.tensors, bf16(layer(i)+".attn.weight", size/4+13), u8(layer(i)+".mask", 1001),
-			bf16(layer(i)+".norm.weight", 100), bf16(layer(i)+".mlp.weight", size/4/250, 250))
+		f.tensors = append(f.tensors, weight(layer(i)+".attn.weight", size/4+13), u8(layer(i)+".mask", 1001),
+			weight(layer(i)+".norm.weight", 100), weight(layer(i)+".mlp.weight", size/4/250, 250))
 	}
-	f.tensors = append(f.tensors, bf16(layer(0)+".mlp.experts.up_proj", 4, size/8/101, 101))
-	random := rand.New(rand.NewPCG(1, 2))
-	for _, tensor := range f.tensors {
+	f.tensors = append(f.tensors, weight(layer(0)+".mlp.experts.up_proj", 4, size/8/101, 101))
+	for i, tensor := range f.tensors {
 		n := int64(1)
 		for _, dim := range tensor.Shape {
 			n *= dim
 		}
 		data := make([]byte, n)
-		if tensor.DType == "BF16" {
-			for data = data[:0]; n > 0; n-- {
-				data = binary.LittleEndian.AppendUint16(data, uint16(math.Float32bits(float32(random.NormFloat64()/50))>>16))
-			}
+		if tensor.DType == d.String() {
+			data = codectest.Weights(d, uint64(i), int(n))
 		}
 		f.data[tensor.Name], f.bytes = data, f.bytes+int64(len(data))
 	}

@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/tierstore/tierstore/internal/checkpoint/synth"
+	"github.com/tierstore/tierstore/internal/codec"
+	"github.com/tierstore/tierstore/internal/codec/codectest"
 	"github.com/tierstore/tierstore/prefetch"
 	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
@@ -28,18 +30,19 @@ func expertTensor(l, e, i int) string {
 
 // mixture has experts of about the given size.
 func mixture(t *testing.T, layers, experts int, size int64) *fixture {
+	return mixtureOf(t, codec.BF16, layers, experts, size)
+}
+
+func mixtureOf(t *testing.T, d codec.DType, layers, experts int, size int64) *fixture {
 	f := &fixture{path: filepath.Join(t.TempDir(), "m.safetensors"), data: map[string][]byte{}}
-	random := rand.New(rand.NewPCG(3, 4))
-	normal := make([]byte, 0, 2*size+1<<16)
-	for len(normal) < cap(normal) {
-		normal = binary.LittleEndian.AppendUint16(normal, uint16(math.Float32bits(float32(random.NormFloat64()/50))>>16))
-	}
+	random, columns := rand.New(rand.NewPCG(3, 4)), int64(128/d.Width())
+	normal := codectest.Weights(d, 1, int(size+1<<17)/d.Width())
 	for n := range layers * experts {
 		for i, tensor := range []synth.Tensor{
-			{DType: "BF16", Shape: []int64{size / 256, 64}}, {DType: "BF16", Shape: []int64{size/256 + 1, 64}}, {DType: "U8", Shape: []int64{37}}, {DType: "F32"},
+			{DType: d.String(), Shape: []int64{size / 256, columns}}, {DType: d.String(), Shape: []int64{size/256 + 1, columns}}, {DType: "U8", Shape: []int64{37}}, {DType: "F32"},
 		} {
 			tensor.Name = expertTensor(n/experts, n%experts, i)
-			data := normal[2*random.IntN(1<<15):][:[]int64{size / 2, size/2 + 128, 37, 4}[i]]
+			data := normal[d.Width()*random.IntN(1<<15):][:[]int64{size / 2, size/2 + 128, 37, 4}[i]]
 			f.tensors, f.data[tensor.Name], f.bytes = append(f.tensors, tensor), data, f.bytes+int64(len(data))
 		}
 	}

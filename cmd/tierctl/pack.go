@@ -16,10 +16,11 @@ func packCommand(con *console) *cobra.Command {
 	var flags cacheFlags
 	cmd := &cobra.Command{
 		Use:   "pack PATH",
-		Short: "Pack a checkpoint's BF16 weights into the cache folder",
-		Long: `Pack writes a checkpoint's BF16 tensors to the cache folder at about two thirds of
-their size, losing no bit, for a store with --pack to use. The checkpoint is only
-read, and is still needed. After an interruption, run pack again and it resumes.`,
+		Short: "Pack a checkpoint's weights into the cache folder",
+		Long: `Pack writes a checkpoint's tensors to the cache folder, losing no bit, for a store
+with --pack to use. BF16 shrinks to about two thirds of its size, and F8_E4M3, F16
+and F32 to about five sixths. The checkpoint is only read, and is still needed.
+After an interruption, run pack again and it resumes.`,
 		Example: "  tierctl pack /models/llama",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -84,7 +85,7 @@ func packCheckpoint(ctx context.Context, con *console, path string, opts remote.
 func (r packReport) render(p *page) {
 	p.linef("Model   %s, %s", r.Model, size.Format(r.Bytes))
 	if r.Segments == 0 {
-		p.linef("Packed  nothing: only BF16 tensors are packed, and it has none of 4 KiB or more")
+		p.linef("Packed  nothing: only BF16, F8_E4M3, F16 and F32 tensors are packed, and it has none of 4 KiB or more")
 	} else {
 		p.linef("Folder  %s", r.Dir)
 		p.linef("Packed  to %s, %s of its size%s", size.Format(r.PackedBytes), packedShare(r.PackedBytes, r.Bytes), r.novelty())

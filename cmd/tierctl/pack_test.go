@@ -36,7 +36,7 @@ func TestPackCommand(t *testing.T) {
 	expect(exitFailure, "absent", filepath.Join(dir, "absent"))
 	expect(exitFailure, "the cache folder is full", model, "--cache-size", "100KiB")
 	expect(exitFailure, "cannot be written", model, "--cache-dir", filepath.Join(model, "cache"))
-	expect(exitOK, "only BF16 tensors are packed", write("plain", norm))
+	expect(exitOK, "only BF16, F8_E4M3, F16 and F32 tensors are packed", write("plain", norm))
 
 	var r packReport
 	err := json.Unmarshal(expect(exitOK, `"packed_bytes"`, model, "--json"), &r)

@@ -130,6 +130,22 @@ func TestPlanKnowsAboutPacking(t *testing.T) {
 	}
 }
 
+func TestPlanKnowsWhatFP8Gains(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "m.safetensors")
+	if err := synth.WriteFP8(path, 32<<20); err != nil {
+		t.Fatal(err)
+	}
+	args := []string{path, "--device=sim", "--vram=16MiB", "--ram=64MiB", "--cache-dir", t.TempDir(), "--pack"}
+	estimated := reportOf[planReport](t, append([]string{"plan"}, args...)...)
+	packed := reportOf[packReport](t, "pack", path, "--cache-dir", args[5])
+	if share := float64(packed.PackedBytes) / float64(packed.Bytes); share < 0.83 || share > 0.85 {
+		t.Errorf("packed to %.3f", share)
+	}
+	if uploaded, _ := steadyMean(t, args...); math.Abs(float64(estimated.Uploaded)-uploaded) > 0.05*uploaded {
+		t.Errorf("planned %d bytes a pass, and uploaded %.0f", estimated.Uploaded, uploaded)
+	}
+}
+
 func TestPlannedBudgetsKeepTheirWord(t *testing.T) {
 	for name, path := range plannedShapes(t) {
 		t.Run(name, func(t *testing.T) {

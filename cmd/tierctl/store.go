@@ -40,7 +40,7 @@ func (f *storeFlags) define(cmd *cobra.Command) {
 	define(cmd, &f.vram, settings.ParseBudget, "vram SIZE", "each device's VRAM budget, such as 20GiB, or 50% of the device (default 4/5 of what is free)")
 	define(cmd, &f.ram, settings.ParseBudget, "ram SIZE", "RAM budget, such as 48GiB, or 50% of the tightest limit (default half of what is free)")
 	define(cmd, &f.reads, settings.ParseReads, "reads MODE", "how files are read: auto, nomap or buffered (default auto)", "auto", "nomap", "buffered")
-	f.definePack(cmd, "move BF16 weights packed, and pack what the cache folder lacks")
+	f.definePack(cmd, "move weights packed, and pack what the cache folder lacks")
 	cmd.Flags().StringVar(&f.trace, "trace", "", "record a trace of the first device, for simulate, in `FILE`")
 	define(cmd, &f.simLink, parseRate, "sim-link RATE", "speed of the sim device's link, such as 25GB/s (default unlimited)")
 }

@@ -3,17 +3,35 @@ package codec
 import "errors"
 
 // decodeFrame fills dst with the bytes from skip on of the frame that data starts with.
-func decodeFrame(dst, data []byte, skip int) error {
-	h, err := parseHeader(data)
-	if err != nil {
-		return err
+func decodeFrame(dst, data []byte, d DType, skip int) error {
+	for range FrameSize / d.stripSize() {
+		h, err := parseHeader(data, d)
+		if err != nil {
+			return err
+		}
+		held := h.counts[0] * d.Width()
+		if skip+len(dst) <= held {
+			return decodeStrip(dst, data, &h, d, skip)
+		}
+		if held < d.stripSize() {
+			break
+		}
+		if skip < held {
+			if err := decodeStrip(dst[:held-skip], data, &h, d, skip); err != nil {
+				return err
+			}
+			dst = dst[held-skip:]
+		}
+		_, size := h.offsets(d)
+		data, skip = data[size:], max(skip-held, 0)
 	}
-	if skip+len(dst) > 2*h.counts[0] {
-		return errors.New("it asks for more than its frame holds")
-	}
-	starts, _ := h.offsets()
+	return errors.New("it asks for more than its frame holds")
+}
+
+func decodeStrip(dst, data []byte, h *header, d DType, skip int) error {
+	starts, _ := h.offsets(d)
 	exponents, spare := new(plane), new(plane)
-	copy(exponents[:h.counts[levels]], data[starts[levels]:])
+	d.getUnnamed(exponents[:h.counts[levels]], data[starts[levels]:])
 	for level := levels - 1; level >= 0; level-- {
 		codes := data[starts[level]:starts[level+1]]
 		if expand(spare, exponents, codes, h.exponents[level]) != h.counts[level+1] {
@@ -21,7 +39,14 @@ func decodeFrame(dst, data []byte, skip int) error {
 		}
 		exponents, spare = spare, exponents
 	}
-	join(dst, data[headerSize:starts[0]], exponents, skip)
+	fractions, padded := data[headerSize:starts[0]], d.padded(h.counts[0])*d.Width()
+	if len(dst) == padded {
+		d.join(dst, fractions, exponents)
+		return nil
+	}
+	var whole [FrameSize]byte
+	d.join(whole[:padded], fractions, exponents)
+	copy(dst, whole[skip:])
 	return nil
 }
 
@@ -58,35 +83,4 @@ func expand(exponents, deeper *plane, codes []byte, named [codesPerLevel]byte) (
 		taken += int(q.passed)
 	}
 	return taken
-}
-
-// join fills dst with the elements' bytes from skip on.
-func join(dst, fractions []byte, exponents *plane, skip int) {
-	var edge [8]byte
-	i := skip / 8 * 4
-	if skip%8 != 0 {
-		le.PutUint64(edge[:], merge(le.Uint32(fractions[i:]), le.Uint32(exponents[i:])))
-		dst, i = dst[copy(dst, edge[skip%8:]):], i+4
-	}
-	for ; len(dst) > 8; dst, i = dst[8:], i+4 {
-		at := wrap(i)
-		le.PutUint64(dst, merge(le.Uint32(fractions[at:at+4]), le.Uint32(exponents[at:at+4])))
-	}
-	if len(dst) > 0 {
-		le.PutUint64(edge[:], merge(le.Uint32(fractions[i:]), le.Uint32(exponents[i:])))
-		copy(dst, edge[:])
-	}
-}
-
-// merge makes four elements.
-func merge(fractions, exponents uint32) uint64 {
-	f := widen(fractions)
-	return (f|f<<8)&(0x807f*lanes) | widen(exponents)<<7
-}
-
-// widen gives each of four bytes a lane.
-func widen(bytes uint32) uint64 {
-	v := uint64(bytes)
-	v = (v | v<<16) & 0x0000ffff_0000ffff
-	return (v | v<<8) & (0xff * lanes)
 }

@@ -1,6 +1,7 @@
-// Package codec packs BF16 weights to about two thirds of their size, losing no bit.
+// Package codec packs floating-point weights, losing no bit: BF16 to about two
+// thirds of its size, and each other [DType] to about five sixths.
 //
-// A weight's sign and mantissa are as good as random, and stay a byte. Its
+// A weight's sign and mantissa are as good as random, and stay as they are. Its
 // exponent carries under 3 bits, and goes through a cascade of 2-bit codes.
 // Codes of one width are what lets thousands of GPU threads decode at once.
 //

@@ -2,56 +2,47 @@ package codec
 
 import "slices"
 
-// AppendFrame appends raw, BF16 elements, to dst as a frame. If that would be
+// AppendFrame appends raw, elements of d, to dst as a frame. If that would be
 // no shorter, or raw is not whole elements within [FrameSize], it appends raw
 // itself and reports false.
-func AppendFrame(dst, raw []byte) (_ []byte, packed bool) {
-	if len(raw) > FrameSize || len(raw)%2 != 0 {
+func AppendFrame(dst, raw []byte, d DType) (_ []byte, packed bool) {
+	if len(raw) == 0 || len(raw) > FrameSize || len(raw)%d.Width() != 0 {
 		return append(dst, raw...), false
 	}
-	n := len(raw) / 2
-	var fractions, exponents plane
-	split(&fractions, &exponents, raw)
+	start := len(dst)
+	for strip := range slices.Chunk(raw, d.stripSize()) {
+		if dst, packed = appendStrip(dst, strip, d, start+len(raw)); !packed {
+			return append(dst[:start], raw...), false
+		}
+	}
+	return dst, true
+}
+
+// appendStrip reports false, and appends nothing, unless dst stays shorter than limit.
+func appendStrip(dst, raw []byte, d DType, limit int) (_ []byte, fits bool) {
+	n := len(raw) / d.Width()
+	if short := d.padded(n) - n; short > 0 {
+		raw = slices.Concat(raw, make([]byte, short*d.Width()))
+	}
+	var fractions [maxFractionBytes]byte
+	var exponents plane
+	d.split(fractions[:], &exponents, raw)
 	h := chooseHeader(exponents[:n])
-	starts, size := h.offsets()
-	if size >= len(raw) {
-		return append(dst, raw...), false
+	starts, size := h.offsets(d)
+	if len(dst)+size >= limit {
+		return dst, false
 	}
 
 	dst = slices.Grow(dst, size)
-	frame := dst[len(dst):][:size]
-	clear(frame)
-	h.put(frame)
-	copy(frame[headerSize:], fractions[:n])
+	strip := dst[len(dst):][:size]
+	h.put(strip)
+	copy(strip[headerSize:starts[0]], fractions[:])
+	clear(strip[starts[0]:])
 	for level, named := range h.exponents {
-		sift(frame[starts[level]:], &exponents, h.counts[level], named)
+		sift(strip[starts[level]:], &exponents, h.counts[level], named)
 	}
-	copy(frame[starts[levels]:], exponents[:h.counts[levels]])
+	d.putUnnamed(strip[starts[levels]:], exponents[:h.counts[levels]])
 	return dst[:len(dst)+size], true
-}
-
-// lanes has a 1 in each of the four elements that a uint64 holds.
-const lanes = 0x0001_0001_0001_0001
-
-// split parts each element into its sign and mantissa, and its exponent.
-func split(fractions, exponents *plane, raw []byte) {
-	four := func(i int, v uint64) {
-		le.PutUint32(fractions[i:i+4], narrow(v&(0x7f*lanes)|v>>8&(0x80*lanes)))
-		le.PutUint32(exponents[i:i+4], narrow(v>>7&(0xff*lanes)))
-	}
-	i := 0
-	for ; len(raw) > 8; i, raw = i+4, raw[8:] {
-		four(wrap(i), le.Uint64(raw))
-	}
-	var last [8]byte
-	copy(last[:], raw)
-	four(i, le.Uint64(last[:]))
-}
-
-// narrow joins the low bytes of four lanes.
-func narrow(v uint64) uint32 {
-	v = (v | v>>8) & 0x0000ffff_0000ffff
-	return uint32(v | v>>16)
 }
 
 // chooseHeader gives the commonest exponents to the first level, and so on.
@@ -111,7 +102,7 @@ func sift(codes []byte, exponents *plane, n int, named [codesPerLevel]byte) {
 	}
 
 	// The last byte of codes is filled up with code 0.
-	le.PutUint32(exponents[n:], uint32(named[0])*0x01010101)
+	le.PutUint32(exponents[n:], uint32(named[0])*each)
 	kept := 0
 	for i := range codes[:(n+3)/4] {
 		at := wrap(4 * i)

@@ -5,9 +5,9 @@ package codec
 type Encoding struct {
 	Name string
 	// DTypes are those that it shrinks. Any other passes through it as it is.
-	DTypes []string
+	DTypes []DType
 	// Append encodes a frame, as [AppendFrame] does.
-	Append func(dst, raw []byte) (_ []byte, packed bool)
+	Append func(dst, raw []byte, d DType) (_ []byte, packed bool)
 	// Decode decodes a parcel on the host, as [DecodeParcel] does.
 	Decode func(parcel []byte, pieces int, dst func(off uint64, n int) []byte) error
 	// Kernel is the CUDA source that does the same on a GPU.
@@ -18,5 +18,5 @@ var (
 	// Raw is the bytes as the checkpoint has them, which need no decoder.
 	Raw = &Encoding{Name: "raw"}
 	// Packed is the cascade of exponent codes.
-	Packed = &Encoding{Name: "packed", DTypes: []string{"BF16"}, Append: AppendFrame, Decode: DecodeParcel, Kernel: CUDASource}
+	Packed = &Encoding{Name: "packed", DTypes: []DType{BF16, F8E4M3, F16, F32}, Append: AppendFrame, Decode: DecodeParcel, Kernel: CUDASource}
 )

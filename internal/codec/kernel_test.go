@@ -49,29 +49,41 @@ func TestKernelOnTheCPU(t *testing.T) {
 	}
 
 	// Of a damaged frame, all that can be asked is to stay inside its piece.
-	const slot, margin, count = 1200, 100, 60
-	random := rand.New(rand.NewPCG(1, 0))
-	frame, _ := codec.AppendFrame(nil, codectest.Gaussian(1, 600))
+	for _, d := range codec.Packed.DTypes {
+		for got := range slices.Chunk(launch(damagedParcel(d), damagedCount, damagedCount*slot), slot) {
+			if !bytes.Equal(slices.Concat(got[:margin], got[slot-margin:]), untouched(2*margin)) {
+				t.Fatalf("a damaged %s frame was written outside its piece", d)
+			}
+		}
+	}
+}
+
+const slot, margin, damagedCount = 9200, 100, 40
+
+// damagedParcel has a piece within the margins of each slot. Its last frame is cut short.
+func damagedParcel(d codec.DType) []byte {
+	random, raw := rand.New(rand.NewPCG(1, 0)), codectest.Weights(d, 1, slot/d.Width())
+	frame, _ := codec.AppendFrame(nil, raw, d)
+	headers := []int{0}
+	if d == codec.F8E4M3 {
+		first, _ := codec.AppendFrame(nil, raw[:codec.FrameSize/2], d)
+		headers = append(headers, len(first))
+	}
 	var pieces []codec.Piece
 	var data []byte
-	for i := range count {
-		src := codec.TableSize(count) + len(data)
-		pieces = append(pieces, codec.Piece{Dst: uint64(i*slot + margin), Src: uint32(src), Skip: uint16(i), Len: slot - 2*margin})
+	for i := range damagedCount {
+		src := codec.TableSize(damagedCount) + len(data)
+		pieces = append(pieces, codec.Piece{Dst: uint64(i*slot + margin), Src: uint32(src), Skip: uint16(i), Len: slot - 2*margin, DType: d})
 		damaged := slices.Clone(frame)
 		if i%2 == 0 {
-			damaged[9+random.IntN(7)] ^= 1 << random.IntN(8) // a count
+			damaged[headers[i/2%len(headers)]+9+random.IntN(7)] ^= 1 << random.IntN(8) // a count
 		} else {
-			copy(damaged[16+608:], bytes.Repeat([]byte{0xff}, 4*i)) // the codes
+			copy(damaged[len(frame)-40*i:], bytes.Repeat([]byte{0xff}, 20*i)) // the codes
 		}
 		data = append(data, damaged...)
 	}
 	data = data[:len(data)-codec.Alignment]
-	parcel := append(codec.AppendTable(nil, pieces, uint32(codec.TableSize(count)+len(data))), data...)
-	for got := range slices.Chunk(launch(parcel, count, count*slot), slot) {
-		if !bytes.Equal(slices.Concat(got[:margin], got[slot-margin:]), untouched(2*margin)) {
-			t.Fatal("a damaged frame was written outside its piece")
-		}
-	}
+	return append(codec.AppendTable(nil, pieces, uint32(codec.TableSize(damagedCount)+len(data))), data...)
 }
 
 func untouched(n int) []byte { return bytes.Repeat([]byte{codectest.Untouched}, n) }

@@ -9,14 +9,16 @@ const (
 	// PieceSize is the size of a row of a parcel's table.
 	PieceSize = 16
 
-	plainBit = 1 << 15 // of a row's skip
+	dtypeShift = 14      // in a row's skip
+	plainBit   = 1 << 15 // of a row's len
 )
 
 // Piece is one step of decoding a parcel: it writes the raw bytes [Skip, Skip+Len) of its data at Dst.
 type Piece struct {
 	Dst       uint64
 	Src       uint32 // where the data lies, from the parcel's start
-	Skip, Len uint16 // Skip is under FrameSize
+	Skip, Len uint16 // Skip is under FrameSize, and Len at most that
+	DType     DType  // of a frame
 	Plain     bool   // the data is the raw bytes themselves, at any alignment, and not a frame
 }
 
@@ -34,15 +36,16 @@ func AppendTable(dst []byte, pieces []Piece, size uint32) []byte {
 
 func (p Piece) appendRow(dst []byte) []byte {
 	if p.Plain {
-		p.Skip |= plainBit
+		p.Len |= plainBit
 	}
+	p.Skip |= uint16(p.DType) << dtypeShift
 	return le.AppendUint16(le.AppendUint16(le.AppendUint32(le.AppendUint64(dst, p.Dst), p.Src), p.Skip), p.Len)
 }
 
 func pieceAt(table []byte, i int) Piece {
 	row := table[i*PieceSize:]
-	skip := le.Uint16(row[12:])
-	return Piece{le.Uint64(row), le.Uint32(row[8:]), skip &^ plainBit, le.Uint16(row[14:]), skip&plainBit != 0}
+	skip, n := le.Uint16(row[12:]), le.Uint16(row[14:])
+	return Piece{le.Uint64(row), le.Uint32(row[8:]), skip % FrameSize, n &^ plainBit, DType(skip >> dtypeShift), n&plainBit != 0}
 }
 
 // DecodeParcel does on the host what the kernel does. dst returns the n bytes
@@ -78,7 +81,7 @@ func (p Piece) decode(dst, parcel []byte) error {
 	case p.Src%Alignment != 0:
 		return errors.New("its frame is not aligned")
 	}
-	return decodeFrame(dst, data, int(p.Skip))
+	return decodeFrame(dst, data, p.DType, int(p.Skip))
 }
 
 // RawBytes returns how many bytes a parcel's pieces write.

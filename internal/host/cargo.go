@@ -28,9 +28,10 @@ type cargo struct {
 	encoding *codec.Encoding
 	stored   int64 // what reading it takes from files
 	room     int64 // what it takes of the RAM tier
+	partial  bool  // more of it may yet be packed
 }
 
-func (s *source) raw() cargo { return cargo{s.files, codec.Raw, s.files.Bytes(), s.files.Len()} }
+func (s *source) raw() cargo { return cargo{s.files, codec.Raw, s.files.Bytes(), s.files.Len(), false} }
 
 // cargo returns the block's packed form if that is to be had, and else its raw one.
 func (s *source) cargo() cargo {
@@ -42,7 +43,7 @@ func (s *source) cargo() cargo {
 	if parcel == 0 {
 		return s.raw()
 	}
-	if now := packs.Generation() + 1; s.image == nil && s.asOf != now {
+	if now := packs.Generation() + 1; (s.image == nil || s.image.Partial) && s.asOf != now {
 		s.image, s.asOf = packs.Image(s.files.Ranges(), parcel), now
 	}
 	if s.image == nil {
@@ -50,7 +51,7 @@ func (s *source) cargo() cargo {
 	}
 	// A few sizes, so that one entry's buffer can serve the next.
 	step := max(s.full/128, 1)
-	return cargo{pipeline.Packed{Source: s.image, Parcels: s.image.Parcels}, codec.Packed, s.image.Stored(), (s.image.Len() + step - 1) / step * step}
+	return cargo{pipeline.Packed{Source: s.image, Parcels: s.image.Parcels}, codec.Packed, s.image.Stored(), (s.image.Len() + step - 1) / step * step, s.image.Partial}
 }
 
 // forgetPacked is for when the packed form has failed.

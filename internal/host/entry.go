@@ -48,10 +48,10 @@ func (e *entry) any(has func(*Block) bool) bool { return slices.ContainsFunc(e.b
 func isUploading(b *Block) bool { return b.uploading }
 func livesInRAM(b *Block) bool  { return b.home == prefetch.RAM }
 
-// discardStale lets go of a raw form that has since been packed, or of a packed one that has failed.
+// discardStale lets go of a form that has since been packed further, or of a packed one that has failed.
 // It reports false if the entry has to stay as it is for now.
 func (h *Host) discardStale(e *entry, c cargo, failed bool) bool {
-	if e.form.encoding == nil || e.form.encoding == c.encoding || c.encoding == codec.Raw && !failed {
+	if e.form.encoding == nil || e.form.encoding == c.encoding && (c.partial || !e.form.partial) || c.encoding == codec.Raw && !failed {
 		return true
 	}
 	if e.ram != nil {

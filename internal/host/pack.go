@@ -54,7 +54,7 @@ func (m *model) openPacks(ctx context.Context) {
 		files[i] = f
 	}
 	m.packs = pack.Open(ctx, h.opts.Cache, m.manifest.Served(), files)
-	if m.packs.Complete() {
+	if m.packs.Complete() || m.packs.Generation() > 0 { // it has at least some segments
 		ctx, cancel := context.WithTimeout(ctx, decoderPatience)
 		defer cancel()
 		_ = h.awaitDecoders(ctx) // until then, bytes move raw

@@ -13,16 +13,16 @@ import (
 )
 
 // gaussianParcel returns a parcel of so many frames of weights, each with its own place in memory.
-func gaussianParcel(frames int) []byte {
+func gaussianParcel(d codec.DType, frames int) []byte {
 	var kinds [][]byte
-	for raw := range slices.Chunk(codectest.Gaussian(1, 64*codec.FrameSize/2), codec.FrameSize) {
-		frame, _ := codec.AppendFrame(nil, raw)
+	for raw := range slices.Chunk(codectest.Weights(d, 1, 64*codec.FrameSize/d.Width()), codec.FrameSize) {
+		frame, _ := codec.AppendFrame(nil, raw, d)
 		kinds = append(kinds, frame)
 	}
 	var data []byte
 	pieces := make([]codec.Piece, frames)
 	for i := range pieces {
-		pieces[i] = codec.Piece{Dst: uint64(i * codec.FrameSize), Src: uint32(codec.TableSize(frames) + len(data)), Len: codec.FrameSize}
+		pieces[i] = codec.Piece{Dst: uint64(i * codec.FrameSize), Src: uint32(codec.TableSize(frames) + len(data)), Len: codec.FrameSize, DType: d}
 		data = append(data, kinds[i%len(kinds)]...)
 	}
 	return append(codec.AppendTable(nil, pieces, uint32(codec.TableSize(frames)+len(data))), data...)
@@ -52,20 +52,22 @@ func BenchmarkGPUDecoder(b *testing.B) {
 	d, err := NewDecoder(b.Context(), g.Context, nvme.NewCache(nvme.CacheOptions{Dir: b.TempDir()}, c), c)
 	must(b, err)
 	defer d.Close()
-	for _, size := range []int{8 << 20, 32 << 20, 128 << 20, 384 << 20} {
-		b.Run(fmt.Sprint(size>>20, "MiB"), func(b *testing.B) {
-			frames := size / codec.FrameSize
-			parcel := gaussianParcel(frames)
-			source := func(i int) uintptr { return g.memory + uintptr(half+i%(half/size)*size) }
-			for i := range half / size {
-				g.write(b, source(i), parcel)
-			}
-			for b.Loop() {
-				decode := g.timeOn(b, func(i int) error { return d.Launch(g.stream, g.memory, source(i), frames, int64(size/2)) })
-				copied := g.timeOn(b, func(i int) error { return g.Copy(g.stream, g.memory, source(i), int64(size)) })
-				b.ReportMetric(float64(size)/float64(decode), "GB/s")
-				b.ReportMetric(float64(copied)/float64(decode), "of-a-copy")
-			}
-		})
+	for _, dtype := range codec.Packed.DTypes {
+		for _, size := range []int{8 << 20, 32 << 20, 128 << 20, 384 << 20} {
+			b.Run(fmt.Sprint(dtype.String(), "/", size>>20, "MiB"), func(b *testing.B) {
+				frames := size / codec.FrameSize
+				parcel := gaussianParcel(dtype, frames)
+				source := func(i int) uintptr { return g.memory + uintptr(half+i%(half/size)*size) }
+				for i := range half / size {
+					g.write(b, source(i), parcel)
+				}
+				for b.Loop() {
+					decode := g.timeOn(b, func(i int) error { return d.Launch(g.stream, g.memory, source(i), frames, int64(size/2)) })
+					copied := g.timeOn(b, func(i int) error { return g.Copy(g.stream, g.memory, source(i), int64(size)) })
+					b.ReportMetric(float64(size)/float64(decode), "GB/s")
+					b.ReportMetric(float64(copied)/float64(decode), "of-a-copy")
+				}
+			})
+		}
 	}
 }

@@ -7,7 +7,7 @@
 constexpr int NOWHERE = -1;
 constexpr u32 CERTAIN = 1 << 16, HEAT_DECAY = 5, FRESH_SHARE = 3, LEAST_CHANCE = 64;
 constexpr u32 HELD = 0, SPARE = ~1u, EMPTY = ~0u;
-constexpr u32 MAX_SLOTS = 1024, CHUNK = 2 * MAX_ELEMENTS, LINE = 128;
+constexpr u32 MAX_SLOTS = 1024, CHUNK = FRAME, LINE = 128;
 
 struct Expert {
     const u8 *source; // in RAM
@@ -241,7 +241,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 __device__ __forceinline__ void stage(uint4 *staged, const u8 *source, u8 *cell, u32 from, u32 to) {
     constexpr u32 ROUNDS = (CHUNK + 256 + LINE) / 16 / THREADS + 1;
     const int lead = (u64)(source + from) % LINE / 16, words = (to - from + 15) / 16;
-    uint4 loaded[ROUNDS];
+    uint4 loaded[ROUNDS] = {}; // left unset, it would hold registers from one piece to the next
 #pragma unroll
     for (u32 round = 0; round < ROUNDS; round++) {
         const int i = round * THREADS + threadIdx.x - lead;
@@ -263,9 +263,9 @@ __device__ __forceinline__ void move_piece(const Pool &p, const Transfer t, cons
     const u8 *source = t.from_ram ? e.source : cell;
     if (!t.from_ram) cell = nullptr;
 
-    u64 at = (u64)index * CHUNK;
-    u32 from = at, to = min(from + CHUNK, e.bytes), skip = 0, len = to - from;
-    bool plain = true;
+    u32 at = index * CHUNK; // an expert is under 1 GiB
+    u32 from = at, to = min(from + CHUNK, e.bytes);
+    Form form = {0, 0, to - from, true};
     if (e.pieces) {
         __shared__ uint4 rows[2];
         if (threadIdx.x < 2) {
@@ -274,16 +274,17 @@ __device__ __forceinline__ void move_piece(const Pool &p, const Transfer t, cons
         }
         __syncthreads();
         const uint4 piece = rows[0];
-        at = (u64)piece.y << 32 | piece.x, skip = piece.w & (PLAIN - 1), len = piece.w >> 16, plain = piece.w & PLAIN;
+        at = piece.x, form = form_of(piece.w);
         from = min(piece.z, e.bytes) / 16 * 16, to = min(max(from, rows[1].z), min(from + CHUNK + 256, e.bytes));
     }
     stage(staged, source, cell, from, to);
     __syncthreads();
     for (u32 i = 0; t.slot != NOWHERE && i < p.items; i++) { // a piece may span tensors that lie side by side
         const Item item = p.item[i];
-        const u64 start = max(at, item.at), stop = min(at + len, item.at + item.bytes);
+        const u32 start = max(at, (u32)item.at), stop = min(at + form.len, (u32)(item.at + item.bytes));
         if (start >= stop) continue;
-        decode_piece(item.first + t.slot * item.stride + (start - item.at), (const u8 *)staged, to - from, plain, skip + (start - at), stop - start);
+        const Form within = {form.skip + (start - at), form.dtype, stop - start, form.plain};
+        decode_piece(item.first + t.slot * item.stride + (start - item.at), (const u8 *)staged, to - from, within);
         __syncthreads();
     }
     __syncthreads();
@@ -292,6 +293,7 @@ __device__ __forceinline__ void move_piece(const Pool &p, const Transfer t, cons
 // The first blocks bring what lies in RAM, and the others meanwhile what lies in cells.
 extern "C" __global__ void __launch_bounds__(THREADS, 4) move(Pool *pool, u32 ahead, u32 readers) {
     __shared__ Pool p;
+    __shared__ Expert e; // which spares the decoder registers
     load(p, pool);
     const bool reads_ram = blockIdx.x < readers;
     const u32 team = reads_ram ? readers : gridDim.x - readers;
@@ -299,7 +301,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 4) move(Pool *pool, u32 ah
     for (u32 i = 0; i < p.counts[ahead]; i++) {
         const Transfer t = p.transfers[ahead][i];
         if (t.from_ram != reads_ram) continue;
-        const Expert e = {p.all[t.expert].source, p.all[t.expert].bytes, p.all[t.expert].pieces};
+        __syncthreads();
+        if (threadIdx.x == 0) e = p.all[t.expert];
+        __syncthreads();
         const u32 pieces = e.pieces ? e.pieces : (e.bytes + CHUNK - 1) / CHUNK;
         for (; index < pieces; index += team) move_piece(p, t, e, index);
         index -= pieces;

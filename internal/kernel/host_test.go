@@ -98,17 +98,18 @@ func (c *cpu) open(t *testing.T, code code) *Module {
 // The raw form of an expert: two tensors side by side, and one of an odd size.
 var cpuItems = []Item{{At: 0, Bytes: 4096}, {At: 4096, Bytes: 14336}, {At: 18432, Bytes: 37}}
 
-// source returns an expert as one parcel, whose frames ignore where the tensors end, or else raw.
+// source returns an expert as one parcel, whose frames ignore where the tensors end, or else raw. Its dtype goes by the seed.
 func (c *cpu) source(seed int, packed bool) Source {
-	data := codectest.Gaussian(uint64(seed), 9300)[:18432+37]
+	d := codec.Packed.DTypes[seed/2%len(codec.Packed.DTypes)]
+	data := codectest.Weights(d, uint64(seed), 18600/d.Width())[:18432+37]
 	var pieces []codec.Piece
 	if packed {
 		raw := data
 		data = nil
 		for at := 0; at < len(raw); at += codec.FrameSize {
 			part := raw[at:min(at+codec.FrameSize, len(raw))]
-			piece := codec.Piece{Dst: uint64(at), Src: uint32(codec.TableSize(2) + len(data)), Len: uint16(len(part))}
-			data, packed = codec.AppendFrame(data, part)
+			piece := codec.Piece{Dst: uint64(at), Src: uint32(codec.TableSize(2) + len(data)), Len: uint16(len(part)), DType: d}
+			data, packed = codec.AppendFrame(data, part, d)
 			piece.Plain = !packed
 			pieces = append(pieces, piece)
 		}
@@ -122,7 +123,7 @@ func (c *cpu) source(seed int, packed bool) Source {
 
 // pool also returns the memory of its slots.
 func (c *cpu) pool(shape prefetch.SlotShape, sources []Source) (*Pool, []byte) {
-	p := &Pool{SlotShape: shape, Sources: sources, CellBytes: 16 << 10, Report: &Words[Report](c.alloc(32))[0]}
+	p := &Pool{SlotShape: shape, Sources: sources, CellBytes: 18 << 10, Report: &Words[Report](c.alloc(32))[0]}
 	p.CellMemory = Address(c.alloc(int64(shape.Cells+1) * p.CellBytes))
 	slots := c.alloc(int64(shape.Slots) * (18432 + 37))
 	at := Address(slots)

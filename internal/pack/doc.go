@@ -1,7 +1,7 @@
-// Package pack keeps a model's BF16 tensors packed in the cache folder, and
+// Package pack keeps a model's floating-point tensors packed in the cache folder, and
 // lays them out for a decoder.
 //
-// A [Set] cuts the tensors of each file into segments. Each is one cache entry,
+// A [Set] cuts the tensors of each file and dtype into segments. Each is one cache entry,
 // so packing resumes by segment and processes share the work. What is stored
 // knows nothing of groups or blocks: an [Image] arranges any ranges of the files
 // as parcels, taking frames from the segments and all else from the files themselves.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -57,17 +58,26 @@ func noise(n int) []byte {
 	return data
 }
 
-// mixed has three segments, and tensors of every kind at odd offsets.
+// mixed has three segments of BF16, and tensors of every kind at odd offsets.
 func mixed() *model {
 	return new(model).
 		add(0, "U8", noise(77)).
 		add(0, "BF16", codectest.Gaussian(1, 50_001)).
 		add(0, "BF16", codectest.Gaussian(2, 100)).
-		add(0, "F32", noise(20_000)).
+		add(0, "I32", noise(20_000)).
 		add(0, "BF16", noise(20_002)).
 		add(0, "BF16", codectest.Gaussian(3, 800_003)).
 		add(1, "BF16", codectest.Gaussian(4, 3*8192)).
 		add(1, "BF16", codectest.Gaussian(5, 8193))
+}
+
+// ofEveryDType has them in turn, twice, at odd offsets.
+func ofEveryDType() *model {
+	m := new(model)
+	for i, d := range slices.Concat(codec.Packed.DTypes, codec.Packed.DTypes) {
+		m.add(0, "U8", noise(3)).add(0, d.String(), codectest.Weights(d, uint64(i), 100_001))
+	}
+	return m.add(1, "F8_E4M3", codectest.Weights(codec.F8E4M3, 1, 50_000))
 }
 
 func cacheIn(dir string, limit int64) *nvme.Cache {

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
+	"github.com/tierstore/tierstore/internal/codec"
 	"github.com/tierstore/tierstore/internal/codec/codectest"
 	"github.com/tierstore/tierstore/nvme"
 )
@@ -39,13 +40,18 @@ func replace(t testing.TB, cache *nvme.Cache, seg *segment, payload []byte) {
 // FuzzImage gives a segment any index and patched frames, and lays any slice out
 // from it. Frames that were not patched must decode to the file's bytes. Others
 // may decode to anything, but only inside the ranges.
-func FuzzImage(f *testing.F) {
+func FuzzImage(f *testing.F)      { fuzzImage(f, codec.BF16) }
+func FuzzImageOfFP8(f *testing.F) { fuzzImage(f, codec.F8E4M3) }
+func FuzzImageOfF16(f *testing.F) { fuzzImage(f, codec.F16) }
+func FuzzImageOfF32(f *testing.F) { fuzzImage(f, codec.F32) }
+
+func fuzzImage(f *testing.F, d codec.DType) {
 	m := new(model).
 		add(0, "U8", noise(77)).
-		add(0, "BF16", codectest.Gaussian(1, 2*8192+1001)).
+		add(0, d.String(), codectest.Weights(d, 1, 2*codec.FrameSize/d.Width()+1001)).
 		add(0, "F32", noise(300)).
-		add(0, "BF16", noise(minTensor+2)).
-		add(0, "BF16", codectest.Gaussian(2, 2049))
+		add(0, d.String(), noise(minTensor+d.Width())).
+		add(0, d.String(), codectest.Weights(d, 2, minTensor/d.Width()+1))
 	data, files, cache := m.files[0].data, []File{&m.files[0]}, cacheIn(quickDir(f), 0)
 	size := int64(len(data))
 	s := open(f.Context(), cache, m.tensors, files, testSegment)
@@ -106,7 +112,8 @@ func FuzzImage(f *testing.F) {
 			t.Fatalf("wrong bytes, error %v", err)
 		}
 		for _, tensor := range m.tensors {
-			if end := tensor.Offset + tensor.Bytes; err == nil && !packable(tensor) && !bytes.Equal(got[tensor.Offset:end], data[tensor.Offset:end]) {
+			_, packed := packedAs(tensor)
+			if end := tensor.Offset + tensor.Bytes; err == nil && !packed && !bytes.Equal(got[tensor.Offset:end], data[tensor.Offset:end]) {
 				t.Fatalf("the segment spoiled the %s tensor, which it does not hold", tensor.DType)
 			}
 		}

@@ -3,6 +3,7 @@ package pack
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"sort"
 
 	"github.com/tierstore/tierstore/internal/codec"
@@ -21,6 +22,8 @@ const (
 // bytes are to be found. It never changes, and is safe for concurrent use.
 type Image struct {
 	Parcels []Parcel
+	// Partial says that some bytes are plain only because their segment was missing.
+	Partial bool
 
 	set    *Set
 	parts  [][]part // of each parcel
@@ -36,18 +39,28 @@ type Parcel struct {
 // Image lays ranges out as parcels of about equal size, and of at most maxParcel
 // bytes, which is 32 KiB or more. It reads nothing. It returns nil if a segment
 // that it needs is missing, or if the gain would be under 3%.
+//
+// Beside packed BF16, it does not need the segments of other dtypes. A folder
+// of format version 1 lacks them, and may be read-only or full.
 func (s *Set) Image(ranges []Range, maxParcel int64) *Image {
 	var parts []part
 	var raw, cost int64
 	for _, r := range ranges {
-		var ok bool
-		if parts, ok = s.appendParts(parts, r); !ok {
-			return nil
-		}
-		raw += r.Len
+		parts, raw = s.appendParts(parts, r), raw+r.Len
 	}
 	im := &Image{set: s}
-	for _, p := range parts {
+	hasBF16 := slices.ContainsFunc(parts, func(p part) bool { return p.held != nil && p.run.segment.dtype == codec.BF16 })
+	for i := range parts {
+		p := &parts[i]
+		switch {
+		case p.run == nil:
+		case p.held == nil && (p.run.segment.dtype == codec.BF16 || !hasBF16):
+			return nil
+		case p.held == nil:
+			p.run, im.Partial = nil, true
+		case p.stored() > p.Len: // a little of a frame, such as one expert's scales
+			p.run, p.held = nil, nil
+		}
 		cost, im.stored = cost+p.cost(), im.stored+p.stored()
 	}
 

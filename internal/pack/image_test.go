@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -106,6 +107,21 @@ func TestNoImageWithoutGain(t *testing.T) {
 		if s.Image([]Range{{Region: region, Len: region.Run * region.Rows}}, 1<<20) != nil {
 			t.Errorf("an image of %s", name)
 		}
+	}
+}
+
+func TestALittleOfAFrameTravelsPlain(t *testing.T) {
+	m := ofEveryDType()
+	weights, scales := m.tensors[3], m.tensors[7]
+	ranges := []Range{{Region: weights.Whole(), Len: weights.Bytes}, {Region: scales.Whole(), Skip: 20_000, Len: 512, Dst: uint64(weights.Bytes)}}
+	s := m.packed(t, cacheIn(t.TempDir(), 0))
+	im, data := s.Image(ranges, 1<<20), m.files[0].data
+	got, err := decode(im, 1<<20, weights.Bytes+512)
+	if err != nil || !bytes.Equal(got, slices.Concat(data[weights.Offset:][:weights.Bytes], data[scales.Offset+20_000:][:512])) {
+		t.Errorf("wrong bytes, error %v", err)
+	}
+	if more := im.Stored() - s.Image(ranges[:1], 1<<20).Stored(); more != 512 {
+		t.Errorf("512 bytes of scales take %d", more)
 	}
 }
 

@@ -44,7 +44,7 @@ func (s *Set) Pack(ctx context.Context, opts PackOptions) (Report, error) {
 	r := s.Report()
 	if errors.Is(err, nvme.ErrCacheFull) {
 		err = fmt.Errorf("%s is left to pack, which takes about %s more: %w",
-			size.Format(r.MissingBytes), size.Format(int64(float64(r.MissingBytes)*typicalShare)), err)
+			size.Format(r.MissingBytes), size.Format(s.missingEstimate()), err)
 	}
 	return r, err
 }

@@ -3,6 +3,7 @@ package pack
 import (
 	"context"
 	"errors"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -13,6 +14,7 @@ import (
 
 	"go.uber.org/goleak"
 
+	"github.com/tierstore/tierstore/internal/codec"
 	"github.com/tierstore/tierstore/internal/codec/codectest"
 	"github.com/tierstore/tierstore/nvme"
 )
@@ -22,22 +24,48 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 func (m *model) bytesRead() int64 { return m.files[0].read.Load() + m.files[1].read.Load() }
 
 func TestReport(t *testing.T) {
-	m := new(model).add(0, "BF16", codectest.Gaussian(1, 100_000)).add(0, "F32", noise(200_000))
+	m := new(model).add(0, "BF16", codectest.Gaussian(1, 100_000)).add(0, "I32", noise(200_000))
 	cache := cacheIn(t.TempDir(), 0)
 	if r := m.open(t, cache).Report(); r.PackedBytes != 400_000 || r.MissingBytes != 200_000 {
 		t.Errorf("before packing: %+v", r)
 	}
 	s := m.packed(t, cache)
 	r, stored := s.Report(), s.segments[0].held.Load().Size()
-	want := []DType{{"BF16", 200_000, stored}, {"F32", 200_000, 200_000}}
+	want := []DType{{"BF16", 200_000, stored}, {"I32", 200_000, 200_000}}
 	if !slices.Equal(r.DTypes, want) || r.Bytes != 400_000 || r.PackedBytes != 200_000+stored || r.MissingBytes != 0 {
 		t.Errorf("after packing: %+v", r)
 	}
-	if miss := Estimate(m.tensors) - float64(r.PackedBytes)/float64(r.Bytes); miss < 0 || miss > 0.01 {
+	if miss := estimate(m.tensors) - float64(r.PackedBytes)/float64(r.Bytes); miss < 0 || miss > 0.01 {
 		t.Errorf("the estimate is off by %g", miss)
 	}
-	if share := Estimate(nil); share != 1 {
+	if share := estimate(nil); share != 1 {
 		t.Errorf("the estimate for nothing is %g", share)
+	}
+}
+
+func TestEachDTypeIsPackedAndReportedApart(t *testing.T) {
+	m, cache := ofEveryDType(), cacheIn(t.TempDir(), 0)
+	expected := m.open(t, cache).Share(m.whole(0))
+	s := m.packed(t, cache)
+	m.check(t, s)
+	for _, d := range s.Report().DTypes {
+		want := map[string]float64{"BF16": 0.67, "F8_E4M3": 0.84, "F16": 0.855, "F32": 0.835, "U8": 1}[d.Name]
+		if share := float64(d.PackedBytes) / float64(d.Bytes); math.Abs(share-want) > 0.01 {
+			t.Errorf("%s is reported at %.3f", d.Name, share)
+		}
+	}
+	got := float64(s.Image(m.whole(0), 1<<20).Len()) / float64(len(m.files[0].data))
+	if known := s.Share(m.whole(0)); math.Abs(expected-got) > 0.01 || math.Abs(known-got) > 0.003 {
+		t.Errorf("the image has %.3f; expected %.3f before packing, and %.3f after", got, expected, known)
+	}
+}
+
+func TestNoiseOfAnyDTypeStaysRaw(t *testing.T) {
+	for _, d := range codec.Packed.DTypes {
+		m := new(model).add(0, d.String(), noise(100_000))
+		if s := m.packed(t, cacheIn(t.TempDir(), 0)); s.Image(m.whole(0), 1<<20) != nil || s.Share(m.whole(0)) != 1 {
+			t.Errorf("%s: an image is made or forecast", d)
+		}
 	}
 }
 

@@ -48,10 +48,10 @@ type part struct {
 // the whole frames at both its ends, which eats up the gain on a shorter one.
 const minRow = 4 * codec.FrameSize
 
-// appendParts reports false if r needs a missing segment.
-func (s *Set) appendParts(parts []part, r Range) (_ []part, ok bool) {
+// appendParts cuts r where runs begin and end. A part whose segment is missing has a run, but nothing held.
+func (s *Set) appendParts(parts []part, r Range) []part {
 	if r.Len > 0 && r.strided() && r.Region.Run < minRow {
-		return append(parts, part{Range: r}), true
+		return append(parts, part{Range: r})
 	}
 	for runs := s.runs[r.File]; r.Len > 0; {
 		off, n := r.locate()
@@ -63,14 +63,12 @@ func (s *Set) appendParts(parts []part, r Range) (_ []part, ok bool) {
 			n = min(n, runs[0].off-off)
 		default:
 			p.run, n = runs[0], min(n, runs[0].end()-off)
-			if p.held = p.run.segment.held.Load(); p.held == nil {
-				return nil, false
-			}
+			p.held = p.run.segment.held.Load()
 		}
 		p.Range, r = r.cut(n)
 		parts = append(parts, p)
 	}
-	return parts, true
+	return parts
 }
 
 // origin returns the run's frame in which p starts, and how far into it. Plain bytes are cut as if into frames.
@@ -121,14 +119,14 @@ func (p part) appendPieces(pieces []codec.Piece, src int64) []codec.Piece {
 	frame, skip := p.origin()
 	for done := int64(0); done < p.Len; frame, skip = frame+1, 0 {
 		n := min(codec.FrameSize-skip, p.Len-done)
-		stored, plain := n, true
+		stored, plain, dtype := n, true, codec.BF16
 		if p.run != nil {
 			starts := p.held.starts[p.run.first+frame:]
 			stored = int64(starts[1] - starts[0])
-			plain = stored == p.run.frameLen(frame)
+			plain, dtype = stored == p.run.frameLen(frame), p.run.segment.dtype
 		}
 		pieces = append(pieces, codec.Piece{
-			Dst: p.Dst + uint64(done), Src: uint32(src), Skip: uint16(skip), Len: uint16(n), Plain: plain,
+			Dst: p.Dst + uint64(done), Src: uint32(src), Skip: uint16(skip), Len: uint16(n), DType: dtype, Plain: plain,
 		})
 		src, done = src+stored, done+n
 	}

@@ -17,8 +17,7 @@ import (
 )
 
 const (
-	kind          = "packed"
-	formatVersion = 1
+	kind = "packed"
 
 	// segmentSize is the most raw bytes in a segment.
 	segmentSize = 256 << 20
@@ -30,13 +29,20 @@ const (
 
 var le = binary.LittleEndian
 
-func packable(t checkpoint.Tensor) bool {
-	return slices.Contains(codec.Packed.DTypes, t.DType) && t.Bytes >= minTensor
+// packedAs reports whether t is packed, and as what.
+func packedAs(t checkpoint.Tensor) (_ codec.DType, ok bool) {
+	for _, d := range codec.Packed.DTypes {
+		if d.String() == t.DType {
+			return d, t.Bytes >= minTensor
+		}
+	}
+	return 0, false
 }
 
-// A segment is the runs of one file that share a cache entry.
+// A segment is the runs of one file and dtype that share a cache entry.
 type segment struct {
 	file   int
+	dtype  codec.DType
 	key    string
 	runs   []*run
 	frames int
@@ -59,16 +65,20 @@ func (r *run) frameLen(i int) int64 { return min(codec.FrameSize, r.bytes-int64(
 
 // cutSegments divides the packable tensors among segments of at most limit bytes, a multiple of a frame.
 func cutSegments(tensors []checkpoint.Tensor, files []File, limit int64) (segments []*segment) {
-	tensors = slices.DeleteFunc(slices.Clone(tensors), func(t checkpoint.Tensor) bool { return !packable(t) })
-	slices.SortFunc(tensors, func(a, b checkpoint.Tensor) int {
+	tensors = slices.SortedFunc(slices.Values(tensors), func(a, b checkpoint.Tensor) int {
 		return cmp.Or(cmp.Compare(a.File, b.File), cmp.Compare(a.Offset, b.Offset))
 	})
-	var seg *segment
+	filling := map[codec.DType]*segment{}
 	for _, t := range tensors {
+		dtype, ok := packedAs(t)
+		if !ok {
+			continue
+		}
+		seg := filling[dtype]
 		for off, end := t.Offset, t.Offset+t.Bytes; off < end; {
 			if seg == nil || seg.file != t.File || limit-seg.bytes < codec.FrameSize {
-				seg = &segment{file: t.File}
-				segments = append(segments, seg)
+				seg = &segment{file: t.File, dtype: dtype}
+				segments, filling[dtype] = append(segments, seg), seg
 			}
 			r := &run{seg, off, min(end-off, (limit-seg.bytes)&^(codec.FrameSize-1)), seg.frames}
 			seg.runs, seg.frames, seg.bytes = append(seg.runs, r), seg.frames+r.frames(), seg.bytes+r.bytes
@@ -81,12 +91,18 @@ func cutSegments(tensors []checkpoint.Tensor, files []File, limit int64) (segmen
 	return segments
 }
 
+// keyFor gives BF16 the keys of format version 1, whose segments are the same. Releases
+// that know no other dtype thus share those, and never ask for the rest.
 func (s *segment) keyFor(version string) string {
 	var ranges []byte
 	for _, r := range s.runs {
 		ranges = le.AppendUint64(le.AppendUint64(ranges, uint64(r.off)), uint64(r.bytes))
 	}
-	return fmt.Sprintf("v%d/%s/%d/%016x", formatVersion, version, s.runs[0].off, xxh3.Hash(ranges))
+	format := "v1"
+	if s.dtype != codec.BF16 {
+		format = "v2/" + s.dtype.String()
+	}
+	return fmt.Sprintf("%s/%s/%d/%016x", format, version, s.runs[0].off, xxh3.Hash(ranges))
 }
 
 func (s *segment) indexSize() int64 { return int64(s.frames) * indexWidth }

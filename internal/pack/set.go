@@ -1,6 +1,7 @@
 package pack
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -57,6 +58,9 @@ func open(ctx context.Context, cache *nvme.Cache, tensors []checkpoint.Tensor, f
 	}
 	for _, seg := range s.segments {
 		s.runs[seg.file] = append(s.runs[seg.file], seg.runs...)
+	}
+	for _, runs := range s.runs {
+		slices.SortFunc(runs, func(a, b *run) int { return cmp.Compare(a.off, b.off) })
 	}
 	s.findAll(ctx, s.segments)
 	return s

@@ -45,7 +45,7 @@ func (s *segment) write(ctx context.Context, cache *nvme.Cache, file File, opts 
 	}
 	defer draft.Close()
 
-	w := writer{PackOptions: opts, file: file, draft: draft, batches: s.batches(), index: make([]byte, s.indexSize())}
+	w := writer{PackOptions: opts, file: file, dtype: s.dtype, draft: draft, batches: s.batches(), index: make([]byte, s.indexSize())}
 	workers, working := errgroup.WithContext(ctx)
 	for range min(opts.Workers, len(w.batches)) {
 		workers.Go(func() error { return w.work(working) })
@@ -64,6 +64,7 @@ func (s *segment) write(ctx context.Context, cache *nvme.Cache, file File, opts 
 type writer struct {
 	PackOptions
 	file    File
+	dtype   codec.DType
 	draft   *nvme.Draft
 	index   []byte
 	batches []batch
@@ -96,7 +97,7 @@ func (w *writer) do(ctx context.Context, b batch, raw, frames []byte) error {
 	index := w.index[b.first*indexWidth:]
 	for frame := range slices.Chunk(raw, codec.FrameSize) {
 		before := len(frames)
-		frames, _ = codec.Packed.Append(frames, frame)
+		frames, _ = codec.Packed.Append(frames, frame, w.dtype)
 		le.PutUint16(index, uint16(len(frames)-before))
 		index = index[indexWidth:]
 	}

@@ -26,6 +26,7 @@ type dryStore struct {
 }
 
 type dryBlock struct {
+	index   int // in the layout
 	policy  *prefetch.Block
 	memory  *vram.Block
 	fetches int
@@ -42,12 +43,12 @@ func (m *Model) newDryStore(s Scenario) *dryStore {
 		router: rand.New(rand.NewPCG(1, 1)),
 	}
 	d.policy = prefetch.New(ramplan.PolicyBudget(m.device, m.room(s), s.RAM), d)
-	d.policy.RAMCost = func(b *prefetch.Block) int64 { return m.travelling(b.Bytes()) }
 	var blocks []*prefetch.Block
 	_, blocks, d.groups = declare.To(d.policy, m.layout)
 	for i, memory := range m.memory() {
-		d.blocks[i], blocks[i].Ref = dryBlock{policy: blocks[i], memory: memory}, &d.blocks[i]
+		d.blocks[i], blocks[i].Ref = dryBlock{index: i, policy: blocks[i], memory: memory}, &d.blocks[i]
 	}
+	d.policy.RAMCost = func(b *prefetch.Block) int64 { return m.travelling(b.Ref.(*dryBlock).index, b.Bytes()) }
 	d.cursor = d.policy.NewCursor(d)
 	return d
 }

@@ -171,9 +171,9 @@ func (m *Model) traffic(flows []flow) Traffic {
 	var uploaded, read float64
 	for i, f := range flows {
 		extents := m.layout.Blocks[i].Extents
-		read += f.fetches * f.fromDisk * float64(m.travelling(extents.Bytes()))
+		read += f.fetches * f.fromDisk * float64(m.travelling(i, extents.Bytes()))
 		if !m.device.Host {
-			uploaded += f.fetches * float64(m.travelling(extents.Len()))
+			uploaded += f.fetches * float64(m.travelling(i, extents.Len()))
 		}
 	}
 	return Traffic{int64(math.Ceil(uploaded)), int64(math.Ceil(read))}

@@ -27,8 +27,8 @@ type Model struct {
 	layout  *layout.Layout
 	packs   *pack.Set // nil without packing
 	steps   []step
-	// packedShare is what packing leaves of the bytes, or zero without packing.
-	packedShare float64
+	// shares are what packing leaves of each block's bytes.
+	shares []float64
 }
 
 // step is a dense group, or the experts that one router chooses from.
@@ -49,7 +49,6 @@ func Open(ctx context.Context, path string, device vram.Info, cache nvme.CacheOp
 	groups, err := layout.Derive(ckpt.Tensors)
 	if packed {
 		m.packs = openPacks(ctx, nvme.NewCache(cache, stats.New(nil)), ckpt.Tensors, files)
-		m.packedShare = packedShare(m.packs, ckpt.Tensors)
 	}
 	for _, f := range files {
 		m.Files, err = append(m.Files, f.Name()), errors.Join(err, f.Close())
@@ -61,6 +60,7 @@ func Open(ctx context.Context, path string, device vram.Info, cache nvme.CacheOp
 		m.Bytes += ckpt.Tensors[i].Bytes
 	}
 	m.layout, m.steps = layout.New(ckpt.Tensors, groups, device.Granule), stepsOf(groups)
+	m.shares = m.packedShares()
 	return m, nil
 }
 

@@ -2,6 +2,7 @@ package forecast
 
 import (
 	"context"
+	"slices"
 
 	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/codec"
@@ -20,24 +21,26 @@ func openPacks(ctx context.Context, cache *nvme.Cache, tensors []checkpoint.Tens
 	return pack.Open(ctx, cache, tensors, sources)
 }
 
-func packedShare(set *pack.Set, tensors []checkpoint.Tensor) float64 {
-	if r := set.Report(); set.Complete() && r.Bytes > 0 {
-		return float64(r.PackedBytes) / float64(r.Bytes)
+// packedShares goes by block, since a model's dtypes differ in what they gain.
+func (m *Model) packedShares() []float64 {
+	shares := slices.Repeat([]float64{1}, len(m.layout.Blocks))
+	if m.packs != nil {
+		for i := range shares {
+			shares[i] = m.packs.Share(m.layout.Blocks[i].Extents.Ranges())
+		}
 	}
-	return pack.Estimate(tensors)
+	return shares
 }
 
 // travelling returns what so many bytes of a block come to on their way. A frame
-// that a block's edge cuts travels with both blocks.
-func (m *Model) travelling(bytes int64) int64 {
-	if m.packedShare == 0 {
-		return bytes
-	}
-	return min(int64(m.packedShare*float64(bytes+codec.FrameSize)), bytes)
+// that a block's edge cuts travels with both blocks, unless a block's part of it is smaller plain.
+func (m *Model) travelling(block int, bytes int64) int64 {
+	share := m.shares[block]
+	return min(int64(share*(float64(bytes)+(1-share)*codec.FrameSize)), bytes)
 }
 
 func (m *Model) withScratch(bytes int64) int64 {
-	if m.packedShare == 0 {
+	if m.packs == nil {
 		return bytes
 	}
 	return pipeline.WithScratch(bytes, m.device.Granule)
@@ -45,7 +48,7 @@ func (m *Model) withScratch(bytes int64) int64 {
 
 // room returns what the top tier has for blocks.
 func (m *Model) room(s Scenario) int64 {
-	if m.packedShare == 0 {
+	if m.packs == nil {
 		return m.top(s)
 	}
 	return max(m.top(s)-pipeline.ScratchFor(m.top(s), m.device.Granule), 0)

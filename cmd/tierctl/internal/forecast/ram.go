@@ -24,7 +24,7 @@ func (d *dryStore) cacheMissRate() float64 {
 	for i, b := range d.blocks {
 		home, placed := b.policy.Home(), &d.model.layout.Blocks[i]
 		if home != prefetch.RAM && home != prefetch.Disk && (b.evicted || placed.Expert) {
-			offered += ramcache.Cost(d.model.travelling(placed.Extents.Len()))
+			offered += ramcache.Cost(d.model.travelling(i, placed.Extents.Len()))
 		}
 	}
 	return max(1-float64(d.cacheShare())/float64(max(offered, 1)), 0)
