@@ -69,6 +69,7 @@ var benchmarks = []struct {
 	{"overlap", (*suite).overlap},
 	{"wake", (*suite).wake},
 	{"packed", (*suite).packed},
+	{"fp8", (*suite).packedFP8},
 	{"watched", (*suite).watched},
 	{"acquire", (*suite).acquire},
 	{"cold", (*suite).coldLoad},
