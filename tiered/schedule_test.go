@@ -110,6 +110,10 @@ func TestAScheduleGivesEachStepItsBytes(t *testing.T) {
 		noError(t, p.steps(0, 7))
 		other.pass()
 
+		// A schedule that fits raw leaves packing to the background, whose reads would count as the pass's.
+		if strings.HasSuffix(t.Name(), "pack=true") {
+			noError(t, r.model.Pack(t.Context(), nil))
+		}
 		r.store.ResetStats()
 		p.pass()
 		s, held := r.store.Stats(), p.Status()

@@ -26,7 +26,7 @@ type model struct {
 	// Guarded by Host.mu.
 	name    string
 	tenants int
-	packing bool // in the background, or that failed
+	packer  *packer // while it packs in the background, and after that has failed
 }
 
 // Tenancy is one engine's use of one model.

@@ -70,6 +70,9 @@ func (t *Tenancy) Pack(ctx context.Context, progress func(bytes int64)) error {
 	if _, err := m.packs.Pack(ctx, pack.PackOptions{Workers: runtime.GOMAXPROCS(0), Progress: progress}); err != nil {
 		return err
 	}
+	if err := m.dismissPacker(ctx); err != nil {
+		return err
+	}
 	if err := m.host.awaitDecoders(ctx); !errors.Is(err, pipeline.ErrCannotUnpack) {
 		return err
 	}
