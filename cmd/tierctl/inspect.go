@@ -16,27 +16,38 @@ import (
 func inspectCommand(con *console) *cobra.Command {
 	var r inspectReport
 	var cache cacheFlags
+	var variant variantFlag
 	cmd := &cobra.Command{
 		Use:   "inspect PATH",
 		Short: "Show a checkpoint's groups, tensors and metadata",
 		Long: `Inspect validates a checkpoint's headers and shows the groups that a store would
-lend. It reads no weights and opens no device. With --json it lists everything.`,
+lend. It reads no weights and opens no device. With --json it lists everything.
+A diffusers pipeline is shown whole, component by component.`,
 		Example: "  tierctl inspect /models/llama --tensors",
 		Args:    onePath,
-		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			folder, err := cache.options()
+		RunE: func(cmd *cobra.Command, args []string) error {
+			reading, err := cache.reading(con)
 			if err != nil {
 				return err
 			}
-			opts := tiered.Options{CacheDir: folder.Dir, CacheSize: folder.Limit, Logger: con.logger()}
-			if r.Info, err = tiered.InspectWith(cmd.Context(), args[0], opts); err != nil {
+			pipeline, err := variant.find(cmd.Context(), con, args[0], reading)
+			if err != nil {
 				return err
 			}
-			con.warn(r.Warnings...)
+			opts := tiered.Options{CacheDir: reading.Cache.Dir, CacheSize: reading.Cache.Limit, Logger: reading.Logger}
+			if pipeline != nil {
+				err = r.inspectPipeline(cmd.Context(), con, pipeline, opts)
+			} else if r.Info, err = tiered.InspectWith(cmd.Context(), args[0], opts); err == nil {
+				con.warn(r.Warnings...)
+			}
+			if err != nil {
+				return err
+			}
 			return con.print(r)
 		},
 	}
 	cache.define(cmd)
+	variant.define(cmd)
 	cmd.Flags().BoolVar(&r.showTensors, "tensors", false, "list every tensor too")
 	cmd.Flags().BoolVar(&r.showMetadata, "metadata", false, "list the metadata too")
 	return cmd
@@ -44,6 +55,8 @@ lend. It reads no weights and opens no device. With --json it lists everything.`
 
 type inspectReport struct {
 	*tiered.Info
+	Components []inspectedComponent `json:"components,omitempty"`
+
 	showTensors, showMetadata bool
 }
 
@@ -51,6 +64,7 @@ func (r inspectReport) render(p *page) {
 	p.linef("Model    %s, %s in %s", r.Name, size.Format(r.Bytes), count(len(r.Groups), "group"))
 	p.linef("Format   %s, %s", r.Format, count(len(r.Files), "file"))
 	p.linef("Tensors  %s", describeTypes(r.Tensors))
+	r.renderComponents(p)
 	renderGroups(p, r.Groups)
 	if r.showTensors {
 		renderTensors(p, r.Tensors)

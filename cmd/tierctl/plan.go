@@ -28,6 +28,7 @@ type planFlags struct {
 	link, disk int64
 	measure    bool
 	experts    int
+	variant    variantFlag
 }
 
 func planCommand(con *console) *cobra.Command {
@@ -37,7 +38,8 @@ func planCommand(con *console) *cobra.Command {
 		Short: "Predict what lives where and what a pass moves, from headers alone",
 		Long: `Plan runs the store's own policy without moving a byte. It gives the least VRAM
 that works, what would live where, the bytes that a steady pass moves, and the
-most passes a second. With --vram in bytes it needs no GPU.`,
+most passes a second. With --vram in bytes it needs no GPU. The components of a
+diffusers pipeline are planned together, under the same budgets.`,
 		Example: "  tierctl plan /models/llama --vram 8GiB --ram 16GiB --link 25GB/s --disk 3GB/s",
 		Args:    onePath,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -57,6 +59,7 @@ most passes a second. With --vram in bytes it needs no GPU.`,
 	define(cmd, &f.experts, parseCount, "experts-per-token K", "make a pass one token that picks K experts a layer, uniformly (default every group)")
 	f.definePack(cmd, "plan for packed weights")
 	f.defineSchedule(cmd)
+	f.variant.define(cmd)
 	cmd.Flags().BoolVar(&f.measure, "measure", false, "measure the speeds that are not given")
 	return cmd
 }
@@ -67,19 +70,31 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	if err != nil {
 		return nil, err
 	}
-	model, err := f.forecast(ctx, path, device)
+	pipeline, err := f.findPipeline(ctx, con, path)
 	if err != nil {
 		return nil, err
 	}
-	defer model.Close()
-	con.warn(model.Warnings...)
-	r.Model, r.Bytes, r.groups = model.Name, model.Bytes, model.Groups()
-	r.mixture = model.Experts() > 0
+	var models forecast.Models
+	var files []string
+	for _, path := range modelPaths(pipeline, path) {
+		m, err := f.forecast(ctx, path, device)
+		if err != nil {
+			return nil, err
+		}
+		defer m.Close()
+		con.warn(m.Warnings...)
+		models, files = append(models, m), append(files, m.Files...)
+		r.Model, r.Bytes, r.groups = m.Name, r.Bytes+m.Bytes, r.groups+m.Groups()
+	}
+	if pipeline != nil {
+		r.Model = pipeline.Name
+	}
+	r.mixture = models.Experts() > 0
 	switch {
 	case f.experts > 0 && !r.mixture:
 		con.warn("--experts-per-token has no effect on a model without routed experts")
-	case f.experts > model.Experts():
-		return nil, fmt.Errorf("%s has %s a layer, too few to pick %d; lower --experts-per-token", r.Model, count(model.Experts(), "expert"), f.experts)
+	case f.experts > models.Experts():
+		return nil, fmt.Errorf("%s has %s a layer, too few to pick %d; lower --experts-per-token", r.Model, count(models.Experts(), "expert"), f.experts)
 	default:
 		r.ExpertsPerToken = f.experts
 	}
@@ -88,7 +103,8 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	if f.schedule {
 		predict = r.predictSchedule
 	}
-	each, err := predict(ctx, model, forecast.Scenario{VRAM: r.smallest().VRAM, RAM: r.RAM, ExpertsPerToken: r.ExpertsPerToken})
+	scenario := forecast.Scenario{VRAM: r.smallest().VRAM, RAM: r.RAM, ExpertsPerToken: r.ExpertsPerToken}
+	each, err := predict(ctx, models, scenario)
 	if err != nil {
 		return nil, err
 	}
@@ -96,28 +112,33 @@ func (f *planFlags) plan(ctx context.Context, con *console, path string) (*planR
 	for i, d := range r.several {
 		r.Devices = append(r.Devices, devicePlan{d, each[i].Uploaded, each[i].Placement})
 	}
+	if pipeline != nil {
+		if err := r.planComponents(ctx, pipeline, models, scenario); err != nil {
+			return nil, err
+		}
+	}
 	if f.measure {
-		f.measureSpeeds(ctx, con, r, model.Files)
+		f.measureSpeeds(ctx, con, r, files)
 	}
 	r.findLimit()
 	return r, ctx.Err()
 }
 
 // predictLeases fills in the forecast and the budgets worth knowing, and returns each device's forecast. So does predictSchedule.
-func (r *planReport) predictLeases(ctx context.Context, model *forecast.Model, s forecast.Scenario) (each []*forecast.Forecast, err error) {
-	r.Least, r.Resident = model.LeastBudget(), model.ResidentBudget()
+func (r *planReport) predictLeases(ctx context.Context, models forecast.Models, s forecast.Scenario) (each []*forecast.Forecast, err error) {
+	r.Least, r.Resident = models.LeastBudget(), models.ResidentBudget()
 	if err := r.checkLeast(r.Least); err != nil {
 		return nil, err
 	}
-	if r.Forecast, each, err = model.Together(ctx, s, r.vramBudgets()); err != nil {
+	if r.Forecast, each, err = models.Together(ctx, s, r.vramBudgets()); err != nil {
 		return nil, err
 	}
-	r.QuietRAM, err = model.QuietRAM(ctx, s)
+	r.QuietRAM, err = models.QuietRAM(ctx, s)
 	return each, err
 }
 
-func (r *planReport) predictSchedule(ctx context.Context, model *forecast.Model, s forecast.Scenario) (each []*forecast.Forecast, err error) {
-	scheduled, err := model.Schedule()
+func (r *planReport) predictSchedule(ctx context.Context, models forecast.Models, s forecast.Scenario) (each []*forecast.Forecast, err error) {
+	scheduled, err := models[0].Schedule() // a pipeline has been refused
 	if err != nil {
 		return nil, err
 	}

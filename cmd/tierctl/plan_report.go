@@ -23,7 +23,8 @@ type planReport struct {
 	Limit     string  `json:"limit,omitempty"`
 	MaxPasses float64 `json:"max_passes_per_sec,omitempty"`
 	*forecast.Forecast
-	Devices []devicePlan `json:"devices,omitempty"`
+	Devices    []devicePlan       `json:"devices,omitempty"`
+	Components []plannedComponent `json:"components,omitempty"`
 
 	tightest *forecast.Forecast // of the device with the least VRAM
 	mixture  bool
@@ -49,12 +50,16 @@ func (r *planReport) findLimit() {
 func (r *planReport) render(p *page) {
 	r.setup.render(p)
 	renderSchedule(p, r.Schedule)
+	if len(r.Components) > 0 {
+		p.linef("Pass     each component in turn; ALONE is a pass of one that repeats, as a denoiser does")
+	}
 	switch {
 	case r.ExpertsPerToken > 0:
 		p.linef("Pass     one token with %s a layer, under uniform routing; skewed routing moves less", count(r.ExpertsPerToken, "expert"))
 	case r.mixture:
 		p.linef("Pass     every group, as in run; for one token, give --experts-per-token")
 	}
+	r.renderComponents(p)
 	r.renderPlacement(p)
 	r.renderDevices(p)
 	p.linef("")

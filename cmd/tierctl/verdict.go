@@ -108,7 +108,8 @@ func (v *verdict) advise(ctx context.Context, path string, device vram.Info, fla
 		return err
 	}
 	defer model.Close()
-	together, resident := model.Together, model.ResidentBudget()
+	alone := forecast.Models{model}
+	together, resident := alone.Together, alone.ResidentBudget()
 	if flags.schedule {
 		scheduled, err := model.Schedule()
 		if err != nil {
@@ -132,7 +133,7 @@ func (v *verdict) advise(ctx context.Context, path string, device vram.Info, fla
 		return err
 	}
 	if v.Busy.Disk > 0 && !device.Host {
-		quiet, err := model.QuietRAM(ctx, now)
+		quiet, err := alone.QuietRAM(ctx, now)
 		if err == nil && quiet > s.RAM {
 			err = try("--ram", quiet)
 		}

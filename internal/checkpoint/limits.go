@@ -17,6 +17,8 @@ const (
 	maxDims              = 32
 	maxNesting           = jsonscan.MaxDepth
 
+	maxPipelineIndexBytes = 1 << 20
+
 	// In all files together.
 	maxHeaderBytes = 512 << 20
 	maxTensors     = 1 << 22

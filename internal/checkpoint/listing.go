@@ -22,8 +22,7 @@ type Listing struct {
 // OpenListed is [Open] for a listing, and makes the same choices. It calls open
 // with names from Files, also for those that it only looks at and closes.
 func OpenListed[S Source](ctx context.Context, l Listing, open func(name string) (S, error)) (*Checkpoint, []S, error) {
-	t := &listedTree{Listing: l, openFile: func(name string) (Source, error) { return open(name) }}
-	t.Files = slices.Compact(slices.Sorted(slices.Values(l.Files)))
+	t := newListedTree(l, func(name string) (Source, error) { return open(name) })
 	return openWith(ctx, t.resolve, l.Path, func(path string) (S, error) { return open(strings.TrimPrefix(path, l.Root+"/")) })
 }
 
@@ -34,6 +33,11 @@ type listedTree struct {
 	// failure is the first failed read. Choosing takes an unreadable file for an
 	// unsuitable one, and an outage must not change which model is loaded.
 	failure error
+}
+
+func newListedTree(l Listing, open func(name string) (Source, error)) *listedTree {
+	l.Files = slices.Compact(slices.Sorted(slices.Values(l.Files)))
+	return &listedTree{Listing: l, openFile: open}
 }
 
 func (t *listedTree) resolve(name string) (*layout, error) {

@@ -74,10 +74,8 @@ func (m *Model) standIn(ctx context.Context, url string, saved, kept listing) li
 // isAtHand reports whether all of a listing's model can be read without the origin.
 func (m *Model) isAtHand(ctx context.Context, url string, list listing) bool {
 	trial := &Model{opts: m.opts, origin: m.origin, cache: m.cache, ctx: ctx, cachedOnly: true}
-	whole := trial.readHeaders(ctx, url, list) == nil && trial.isWhole(ctx)
-	for _, f := range trial.Files {
-		_ = f.Close() // only read from
-	}
+	whole := trial.readHeaders(ctx, trial.adopt(url, list)) == nil && trial.isWhole(ctx)
+	_ = trial.Close() // only read from
 	return whole
 }
 

@@ -3,6 +3,7 @@ package remote
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io/fs"
 	"log/slog"
 	"strings"
@@ -24,7 +25,7 @@ type Options struct {
 	Alone    bool // as for [checkpoint.OpenAlone]
 }
 
-// Model is a checkpoint at an origin, pinned to one version of each file. To close it, close its files.
+// Model is a checkpoint at an origin, pinned to one version of each file.
 type Model struct {
 	*checkpoint.Checkpoint
 	Files []*File
@@ -51,6 +52,11 @@ type Model struct {
 
 // Open pins the model at url, and reads its index and headers. ctx covers only that.
 func Open(ctx context.Context, url string, opts Options) (*Model, error) {
+	return openWith(ctx, url, opts, func(m *Model, tree checkpoint.Listing) error { return m.readHeaders(ctx, tree) })
+}
+
+// openWith pins what is at url, and has read fill in the model's checkpoint and files.
+func openWith(ctx context.Context, url string, opts Options, read func(*Model, checkpoint.Listing) error) (*Model, error) {
 	opts.Counters = cmp.Or(opts.Counters, stats.New(nil))
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	opts.Cache.Logger = opts.Logger
@@ -70,21 +76,20 @@ func Open(ctx context.Context, url string, opts Options) (*Model, error) {
 
 	m.ctx, m.cancel = context.WithCancelCause(context.Background())
 	stop := context.AfterFunc(ctx, func() { m.Cancel(context.Cause(ctx)) })
-	err = m.readHeaders(ctx, url, list)
+	err = read(m, m.adopt(url, list))
 	if !stop() {
 		err = context.Cause(ctx)
 	}
 	if err != nil {
-		for _, f := range m.Files {
-			_ = f.Close() // only read from, and err says more
-		}
+		_ = m.Close() // only read from, and err says more
 		return nil, err
 	}
 	m.Warnings = append(warnings, m.Warnings...)
 	return m, nil
 }
 
-func (m *Model) readHeaders(ctx context.Context, url string, list listing) (err error) {
+// adopt makes the listing's objects the model's, and returns them as a tree.
+func (m *Model) adopt(url string, list listing) checkpoint.Listing {
 	m.root, m.named = strings.TrimSuffix(url, "/"+list.File), list.File
 	_, name, _ := strings.Cut(m.root, "://")
 	name, _, _ = strings.Cut(name, "@")
@@ -95,9 +100,21 @@ func (m *Model) readHeaders(ctx context.Context, url string, list listing) (err 
 			tree.Files, m.objects[o.Name] = append(tree.Files, o.Name), o
 		}
 	}
+	return tree
+}
+
+func (m *Model) readHeaders(ctx context.Context, tree checkpoint.Listing) (err error) {
 	m.Checkpoint, m.Files, err = checkpoint.OpenListed(ctx, tree, func(name string) (*File, error) {
 		return m.newFile(m.objects[name]), nil
 	})
+	return err
+}
+
+// Close closes the model's files.
+func (m *Model) Close() (err error) {
+	for _, f := range m.Files {
+		err = errors.Join(err, f.Close())
+	}
 	return err
 }
 

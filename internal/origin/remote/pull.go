@@ -21,7 +21,7 @@ const parallelChecks = 4
 //
 // After a failure it lets the pieces on their way arrive, so that a second call inherits no error of the first.
 func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
-	if err := m.checkRoom(ctx); err != nil {
+	if err := m.checkRoom(ctx, m.Files); err != nil {
 		return err
 	}
 	const rounds = 3
@@ -36,6 +36,23 @@ func (m *Model) Pull(ctx context.Context, progress func(bytes int64)) error {
 		progress = func(int64) {} // it has heard of every byte
 	}
 	m.opts.Logger.Warn("the cache folder keeps losing what was pulled, and that is fetched again when it is read", "folder", m.cache.Dir())
+	return nil
+}
+
+// PullAll pulls models of one cache folder, which has to hold them together. The first names them in a refusal.
+func PullAll(ctx context.Context, models []*Model, progress func(bytes int64)) error {
+	var files []*File
+	for _, m := range models {
+		files = append(files, m.Files...)
+	}
+	if err := models[0].checkRoom(ctx, files); err != nil {
+		return err
+	}
+	for _, m := range models {
+		if err := m.Pull(ctx, progress); err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
@@ -105,10 +122,10 @@ func (f *File) usePulled(ctx context.Context, piece int, use func(*nvme.Entry) e
 }
 
 // checkRoom refuses a pull whose last pieces would evict its first.
-func (m *Model) checkRoom(ctx context.Context) error {
+func (m *Model) checkRoom(ctx context.Context, files []*File) error {
 	const perEntry = 16 << 10 // more than its header and checksums take
 	var need float64          // which no listing can overflow
-	for _, f := range m.Files {
+	for _, f := range files {
 		if f.kept == nil {
 			need += float64(f.Size()) + float64(f.pieces+2)*perEntry
 		}

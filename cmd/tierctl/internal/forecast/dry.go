@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/tierstore/tierstore/internal/declare"
+	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/internal/ramplan"
 	"github.com/tierstore/tierstore/internal/size"
 	"github.com/tierstore/tierstore/prefetch"
@@ -15,66 +17,73 @@ import (
 
 // dryStore is a store with one consumer, whose fetches end at once and move nothing.
 type dryStore struct {
-	model    *Model
+	models   Models
 	scenario Scenario
 	policy   *prefetch.Policy
 	cursor   *prefetch.Cursor
-	pool     *vram.Pool // never bound, so it needs no device
-	blocks   []dryBlock
-	groups   []*prefetch.Group
+	pool     *vram.Pool    // never bound, so it needs no device
+	blocks   [][]*dryBlock // by model, as the groups are
+	groups   [][]*prefetch.Group
 	router   *rand.Rand
 }
 
 type dryBlock struct {
-	index   int // in the layout
+	model   *Model
+	index   int // in its layout
 	policy  *prefetch.Block
 	memory  *vram.Block
 	fetches int
 	evicted bool // ever
 }
 
-func (m *Model) newDryStore(s Scenario) *dryStore {
-	counters := stats.New(nil)
-	counters.VRAM.SetBudget(m.room(s))
-	d := &dryStore{
-		model: m, scenario: s,
-		pool:   vram.NewPool(nil, &counters.VRAM, counters),
-		blocks: make([]dryBlock, len(m.layout.Blocks)),
-		router: rand.New(rand.NewPCG(1, 1)),
+func (b *dryBlock) placed() *layout.Block { return &b.model.layout.Blocks[b.index] }
+
+func (ms Models) newDryStore(s Scenario) *dryStore {
+	counters, room := stats.New(nil), ms[0].room(s)
+	counters.VRAM.SetBudget(room)
+	d := &dryStore{models: ms, scenario: s, pool: vram.NewPool(nil, &counters.VRAM, counters), router: rand.New(rand.NewPCG(1, 1))}
+	d.policy = prefetch.New(ramplan.PolicyBudget(ms[0].device, room, s.RAM), d)
+	for _, m := range ms {
+		d.load(m)
 	}
-	d.policy = prefetch.New(ramplan.PolicyBudget(m.device, m.room(s), s.RAM), d)
-	var blocks []*prefetch.Block
-	_, blocks, d.groups = declare.To(d.policy, m.layout)
-	for i, memory := range m.memory() {
-		d.blocks[i], blocks[i].Ref = dryBlock{index: i, policy: blocks[i], memory: memory}, &d.blocks[i]
-	}
-	d.policy.RAMCost = func(b *prefetch.Block) int64 { return m.travelling(b.Ref.(*dryBlock).index, b.Bytes()) }
+	d.policy.RAMCost = func(b *prefetch.Block) int64 { return blockOf(b).model.travelling(blockOf(b).index, b.Bytes()) }
 	d.cursor = d.policy.NewCursor(d)
 	return d
 }
 
+func (d *dryStore) load(m *Model) {
+	_, declared, groups := declare.To(d.policy, m.layout)
+	blocks := make([]*dryBlock, len(declared))
+	for i, memory := range m.memory() {
+		blocks[i] = &dryBlock{model: m, index: i, policy: declared[i], memory: memory}
+		declared[i].Ref = blocks[i]
+	}
+	d.blocks, d.groups = append(d.blocks, blocks), append(d.groups, groups)
+}
+
 // run makes n passes, and leaves the count of their fetches in the blocks.
 func (d *dryStore) run(ctx context.Context, n int) error {
-	for i := range d.blocks {
-		d.blocks[i].fetches = 0
+	for _, b := range slices.Concat(d.blocks...) {
+		b.fetches = 0
 	}
 	for range n {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
-		for _, s := range d.model.steps {
-			if !d.take(s) {
-				return fmt.Errorf("%s does not fit a budget of %s; give at least %s", d.model.layout.Groups[s.first].Name,
-					size.Format(d.model.top(d.scenario)), size.FormatUp(d.model.LeastBudget()))
+		for i, m := range d.models {
+			for _, s := range m.steps {
+				if !d.take(s, d.groups[i][s.first:][:s.count]) {
+					return fmt.Errorf("%s does not fit a budget of %s; give at least %s", m.layout.Groups[s.first].Name,
+						size.Format(m.top(d.scenario)), size.FormatUp(d.models.LeastBudget()))
+				}
 			}
 		}
 	}
 	return nil
 }
 
-// take acquires what one pass needs of a step. Routed experts come together if they fit so.
-func (d *dryStore) take(s step) bool {
-	groups := d.groups[s.first:][:s.count]
+// take acquires what one pass needs of a step's groups. Routed experts come together if they fit so.
+func (d *dryStore) take(s step, groups []*prefetch.Group) bool {
 	if k := min(d.scenario.ExpertsPerToken, s.count); s.routed && k > 0 {
 		for i := range k {
 			j := i + d.router.IntN(s.count-i)

@@ -85,24 +85,51 @@ func (m *Model) top(s Scenario) int64 {
 	return s.VRAM
 }
 
-// Forecast returns the steady state of a store that holds this model alone. It
-// fails under a budget below [Model.LeastBudget].
-func (m *Model) Forecast(ctx context.Context, s Scenario) (*Forecast, error) {
-	m = m.cutFor(s)
-	flows := make([]flow, len(m.layout.Blocks))
-	if m.top(s) < m.ResidentBudget() {
-		d := m.newDryStore(s)
-		warm, steady := m.passes(s)
-		if err := d.run(ctx, warm); err != nil {
-			return nil, err
-		}
-		if err := d.run(ctx, steady); err != nil {
-			return nil, err
-		}
-		flows = d.flows(steady)
+// Forecast returns the steady state of a store that holds these models and no
+// other. It fails under a budget below [Models.LeastBudget].
+func (ms Models) Forecast(ctx context.Context, s Scenario) (*Forecast, error) {
+	ms = slices.Clone(ms)
+	for i, m := range ms {
+		ms[i] = m.cutFor(s)
 	}
-	f := &Forecast{Traffic: m.traffic(flows), Groups: make([]Group, len(m.layout.Groups))}
+	flows, err := ms.flows(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	f := &Forecast{Groups: []Group{}}
+	for i, m := range ms {
+		f.add(m, flows[i], s)
+	}
 	f.busiestLink = f.Uploaded
+	return f, nil
+}
+
+// flows returns those of each model's blocks.
+func (ms Models) flows(ctx context.Context, s Scenario) ([][]flow, error) {
+	flows := make([][]flow, len(ms))
+	if ms[0].top(s) >= ms.ResidentBudget() {
+		for i, m := range ms {
+			flows[i] = make([]flow, len(m.layout.Blocks))
+		}
+		return flows, nil
+	}
+	d := ms.newDryStore(s)
+	warm, steady := ms.passes(s)
+	if err := d.run(ctx, warm); err != nil {
+		return nil, err
+	}
+	if err := d.run(ctx, steady); err != nil {
+		return nil, err
+	}
+	for i := range ms {
+		flows[i] = d.flows(i, steady)
+	}
+	return flows, nil
+}
+
+func (f *Forecast) add(m *Model, flows []flow, s Scenario) {
+	t := m.traffic(flows)
+	f.Uploaded, f.Read = f.Uploaded+t.Uploaded, f.Read+t.Read
 	if s.ExpertsPerToken > 0 {
 		routed := slices.Clone(flows)
 		for i := range routed {
@@ -110,13 +137,12 @@ func (m *Model) Forecast(ctx context.Context, s Scenario) (*Forecast, error) {
 				routed[i] = flow{}
 			}
 		}
-		f.routedRead = m.traffic(routed).Read
+		f.routedRead += m.traffic(routed).Read
 	}
-	for i := range f.Groups {
-		f.Groups[i] = m.place(i, flows)
-		f.Placement = f.Placement.Plus(f.Groups[i].Placement)
+	for i := range m.layout.Groups {
+		g := m.place(i, flows)
+		f.Groups, f.Placement = append(f.Groups, g), f.Placement.Plus(g.Placement)
 	}
-	return f, nil
 }
 
 // cutFor returns the model in the blocks that a store would give it.
@@ -130,11 +156,11 @@ func (m *Model) cutFor(s Scenario) *Model {
 }
 
 // passes returns how many passes it takes to settle, and how many to average after that.
-func (m *Model) passes(s Scenario) (warm, steady int) {
-	if s.ExpertsPerToken == 0 || m.Experts() == 0 {
+func (ms Models) passes(s Scenario) (warm, steady int) {
+	if s.ExpertsPerToken == 0 || ms.Experts() == 0 {
 		return 3, 4
 	}
-	round := m.Experts() / s.ExpertsPerToken // in which an expert comes up once
+	round := ms.Experts() / s.ExpertsPerToken // in which an expert comes up once
 	return max(6*round, 32), max(2*round, 128)
 }
 
@@ -145,13 +171,13 @@ type flow struct {
 	fromDisk float64 // the share of its fetches that RAM cannot serve
 }
 
-func (d *dryStore) flows(passes int) []flow {
-	flows, missRate := make([]flow, len(d.blocks)), d.cacheMissRate()
-	for i, b := range d.blocks {
+func (d *dryStore) flows(model, passes int) []flow {
+	flows, missRate := make([]flow, len(d.blocks[model])), d.cacheMissRate()
+	for i, b := range d.blocks[model] {
 		f := &flows[i]
 		f.fetches = float64(b.fetches) / float64(passes)
 		f.absent = min(f.fetches, 1)
-		if d.model.layout.Blocks[i].Expert && d.scenario.ExpertsPerToken > 0 {
+		if b.placed().Expert && d.scenario.ExpertsPerToken > 0 {
 			if f.absent = 1; b.policy.Resident() { // experts take turns, so one moment stands for all
 				f.absent = 0
 			}

@@ -87,32 +87,45 @@ func stepsOf(groups []layout.Group) (steps []step) {
 // Groups returns the number of groups.
 func (m *Model) Groups() int { return len(m.layout.Groups) }
 
-// Experts returns the most experts that one router chooses from, or zero for a dense model.
-func (m *Model) Experts() (most int) {
-	for _, s := range m.steps {
-		if s.routed {
-			most = max(most, s.count)
+// Models share a store, and were opened for the same device and packing. A pass takes each in turn. There is at least one.
+type Models []*Model
+
+// Experts returns the most experts that one router chooses from, or zero for dense models.
+func (ms Models) Experts() (most int) {
+	for _, m := range ms {
+		for _, s := range m.steps {
+			if s.routed {
+				most = max(most, s.count)
+			}
 		}
 	}
 	return most
 }
 
 // LeastBudget returns the least budget of the top tier under which each group can be acquired by itself.
-func (m *Model) LeastBudget() (bytes int64) {
-	all := m.memory()
+func (ms Models) LeastBudget() (bytes int64) {
 	var own []*vram.Block
-	for _, g := range m.layout.Groups {
-		own = own[:0]
-		for _, b := range g.Blocks {
-			own = append(own, all[b])
+	for _, m := range ms {
+		all := m.memory()
+		for _, g := range m.layout.Groups {
+			own = own[:0]
+			for _, b := range g.Blocks {
+				own = append(own, all[b])
+			}
+			bytes = max(bytes, vram.Footprint(own))
 		}
-		bytes = max(bytes, vram.Footprint(own))
 	}
-	return m.withScratch(bytes)
+	return ms[0].withScratch(bytes)
 }
 
 // ResidentBudget returns the least budget of the top tier under which nothing streams.
-func (m *Model) ResidentBudget() int64 { return m.withScratch(vram.Footprint(m.memory())) }
+func (ms Models) ResidentBudget() int64 {
+	var all []*vram.Block
+	for _, m := range ms {
+		all = append(all, m.memory()...)
+	}
+	return ms[0].withScratch(vram.Footprint(all))
+}
 
 func (m *Model) memory() []*vram.Block {
 	blocks := make([]*vram.Block, len(m.layout.Blocks))

@@ -130,7 +130,7 @@ type shelved struct {
 	parcels string
 }
 
-// Together is [Model.Together] for schedules, which are made in turn. It returns an [errs.ErrTooLarge] if one does not fit.
+// Together is [Models.Together] for schedules, which are made in turn. It returns an [errs.ErrTooLarge] if one does not fit.
 func (s *Scheduled) Together(ctx context.Context, scenario Scenario, budgets []int64) (sum *Forecast, each []*Forecast, err error) {
 	shelf := map[shelved]int64{}
 	for _, budget := range budgets {

@@ -9,7 +9,7 @@ import (
 //
 // Devices that keep in step stream the same blocks, so RAM holds those once and the disk is read once: both
 // figures are those of the device with the least VRAM. Only experts, which each picks for itself, are read for each.
-func (m *Model) Together(ctx context.Context, s Scenario, budgets []int64) (sum *Forecast, each []*Forecast, err error) {
+func (ms Models) Together(ctx context.Context, s Scenario, budgets []int64) (sum *Forecast, each []*Forecast, err error) {
 	s.least = slices.Min(budgets)
 	for i, budget := range budgets {
 		if first := slices.Index(budgets, budget); first < i {
@@ -17,7 +17,7 @@ func (m *Model) Together(ctx context.Context, s Scenario, budgets []int64) (sum 
 			continue
 		}
 		s.VRAM = budget
-		f, err := m.Forecast(ctx, s)
+		f, err := ms.Forecast(ctx, s)
 		if err != nil {
 			return nil, nil, err
 		}
