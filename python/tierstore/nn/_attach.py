@@ -11,14 +11,16 @@ from torch import nn
 
 from .. import ArgumentError, Store
 from .._calls import encode_path, is_url
+from .._torch import torch_device
 from ._adapters import timm
 from ._adapters.transformers import loading as transformers
 from ._bind import bind, opened
 from ._convert.aliases import redirect
 from ._convert.fit import unbound
 from ._convert.origin import Checkpoint, Published
-from ._convert.published import load_published, tensors_of
+from ._convert.published import load_published, tensors_of, weights_of
 from ._convert.recipe import Read, Recipe
+from ._convert.rehearsal import rehearse_all
 from ._convert.snapshot import restored_on_failure
 from ._convert.state import load_module, settle
 from ._convert.trace import Trace
@@ -63,16 +65,16 @@ def attach(
             store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None, socket=socket or None
         ) as store,
         torch.inference_mode(False),
-        restored_on_failure(module),
     ):
-        if checkpoint is not None:
-            path = os.fsdecode(encode_path(checkpoint))
-            _attach_checkpoint(module, path if is_url(path) else os.path.abspath(path), store, how)
-        elif key is not None and all(parameter.is_meta for parameter in module.parameters()):
-            _attach_published(module, key, store, how)
-        else:
+        if checkpoint is None and not (key is not None and all(p.is_meta for p in module.parameters())):
             _publish(module, key, store, how)
             return module  # the old parameters have the right values
+        with restored_on_failure(module):
+            if checkpoint is not None:
+                path = os.fsdecode(encode_path(checkpoint))
+                _attach_checkpoint(module, path if is_url(path) else os.path.abspath(path), store, how)
+            elif key is not None:
+                _attach_published(module, key, store, how)
     redirect(before, module)
     return module
 
@@ -106,16 +108,13 @@ def _attach_published(module: nn.Module, key: str, store: Store, how: Mapping[st
 
 
 def _publish(module: nn.Module, key: str | None, store: Store, how: Mapping[str, bool]) -> None:
-    tensors = tensors_of(module)
-    if empty := next((name for name, tensor in tensors.items() if tensor.is_meta), None):
+    if empty := next((name for name, tensor in tensors_of(module).items() if tensor.is_meta), None):
         raise ArgumentError(
             f"{empty} is on the meta device, so there is nothing to publish: pass a checkpoint, "
             "or the key that the weights were published under"
         )
-    recipes: dict[int, Recipe] = {
-        id(parameter): Read(tuple(parameter.shape), parameter.dtype, name)
-        for name, parameter in module.named_parameters()
-        if parameter.nbytes
-    }
-    origin = Published(store, key, tensors)
-    bind(module, recipes, store, origin, lambda _, recipe, __: recipe, **how)
+    transformers.decompress(module)
+    rehearse_all(module, torch_device(store))
+    with restored_on_failure(module):
+        tensors, recipes, forms = weights_of(module)
+        bind(module, recipes, store, Published(store, key, tensors), lambda _, recipe, __: recipe, forms, **how)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import nn
@@ -25,6 +26,7 @@ from ._runtime.plan import survey
 from ._runtime.streamer import Streamer
 from ._runtime.swap import Binding
 from ._runtime.weight import Weight
+from ._slots import Form, Slot, form_of, is_quantized, is_wrapper, slots_of
 
 # Given a weight's name, its recipe and whether it is leased by row, returns a servable recipe.
 Serve = Callable[[str, Recipe, bool], Recipe]
@@ -59,12 +61,13 @@ def bind(
     store: Store,
     origin: Origin,
     serve: Serve,
+    forms: Mapping[int, Form] = MappingProxyType({}),
     *,
     owns_store: bool,
     route: bool = True,
     graphs: bool = False,
 ) -> None:
-    """Stream the parameters that have a recipe, which is found by their id.
+    """Stream the tensors that have a recipe, which is found by their id.
 
     Other parameters, and buffers, move to the store's device and stay there. With `route`,
     experts are leased one by one.
@@ -89,18 +92,22 @@ def bind(
     lender = Lender(store, origin)
 
     bindings: dict[int, Binding] = {}
-    for name, parameter in root.named_parameters():
-        if (key := id(parameter)) in recipes:
-            weight = Weight(name, serve(name, recipes[key], key in by_row))
-            placeholder = Placeholder.parameter(lender, weight, parameter.requires_grad)
-            bindings[key] = Binding(weight, placeholder, [])
+    slots = {module: _slots(module) for module in root.modules()}
+    dense: dict[nn.Module, list[Weight]] = {}
+    for path, module in root.named_modules():
+        for slot in (slot for slot in slots[module] if id(slot.tensor) in recipes):
+            tensor, name = slot.tensor, f"{path}.{slot.name}".removeprefix(".")
+            if (key := id(tensor)) not in bindings:
+                weight = Weight(name, serve(name, recipes[key], key in by_row), forms.get(key, form_of(tensor)))
+                bindings[key] = Binding(weight, Placeholder.parameter(lender, weight, tensor.requires_grad), [])
+            if key not in by_row and bindings[key].weight not in dense.setdefault(module, []):
+                dense[module].append(bindings[key].weight)
 
     views: Views = {}
     layers = [
         Layer(path, root.get_submodule(path), found[path], lender, {n: bindings[k] for n, k in keys.items()}, views)
         for path, keys in routed.items()
     ]
-    dense = {key: binding.weight for key, binding in bindings.items() if key not in by_row}
     try:
         streamer = Streamer(
             lender,
@@ -113,7 +120,7 @@ def bind(
         lender.close()
         raise
 
-    _replace_tensors(root, bindings, lender)
+    _replace_tensors(root, slots, bindings, lender)
     root.eval()
     guard(root)
     streamer.install()
@@ -137,20 +144,25 @@ def _warn_of_whole_layers(root: nn.Module, routed: Container[str]) -> None:
             return
 
 
-def _replace_tensors(root: nn.Module, bindings: Mapping[int, Binding], lender: Lender) -> None:
+def _slots(module: nn.Module) -> list[Slot]:
+    if is_quantized(module):
+        return slots_of(module)
+    return [Slot(name, module._parameters, name) for name, each in module._parameters.items() if each is not None]
+
+
+def _replace_tensors(
+    root: nn.Module, slots: Mapping[nn.Module, list[Slot]], bindings: Mapping[int, Binding], lender: Lender
+) -> None:
     # Holding the old tensors to the end keeps their ids from being reused.
-    parameters = [
-        (module, name, parameter)
-        for module in root.modules()
-        for name, parameter in module._parameters.items()
-        if parameter is not None
-    ]
-    for module, name, parameter in parameters:
-        if binding := bindings.get(id(parameter)):
-            setattr(module, name, binding.placeholder)
-            binding.slots.append((module._parameters, name))
-        else:
-            parameter.data = parameter.data.to(lender.device)
+    for module, slot, tensor in [(module, slot, slot.tensor) for module, own in slots.items() for slot in own]:
+        is_parameter = slot.holder is module._parameters
+        if binding := bindings.get(id(tensor)):
+            slot.holder[slot.key] = binding.placeholder
+            binding.slots.append((slot.holder, slot.key))
+            if is_parameter:  # a module may keep a list of them
+                setattr(module, slot.key, binding.placeholder)
+        elif is_parameter and not is_wrapper(tensor):
+            tensor.data = tensor.data.to(lender.device)
     moved = {buffer: buffer.to(lender.device) for buffer in root.buffers()}
     for module in root.modules():
         for name, buffer in module._buffers.items():

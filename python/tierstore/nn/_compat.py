@@ -39,6 +39,8 @@ DispatchMode: Any = _require("utils._python_dispatch.TorchDispatchMode")
 # For subclasses of Tensor that have no memory, and see operators only in `__torch_dispatch__`.
 disabled_torch_function: Any = _require("_C._disabled_torch_function_impl")
 make_wrapper_subclass: Callable[..., Any] = _require("Tensor._make_wrapper_subclass")
+# A tensor of another class over the same memory, with no say for either class.
+make_subclass: Callable[..., Any] = _require("Tensor._make_subclass")
 
 # How often a tensor, or any view of it, was written to.
 write_count: Callable[[torch.Tensor], int] = attrgetter("_version")

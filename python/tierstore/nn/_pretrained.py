@@ -10,10 +10,11 @@ import torch
 
 from .. import Store
 from .._calls import encode_path, is_url
+from .._torch import torch_device
 from ._adapters.transformers.experts import IMPLEMENTATION
 from ._adapters.transformers.loading import Loading
 from ._adapters.transformers.remote import stand_in
-from ._adapters.transformers.repository import find_class, find_weights, read_config
+from ._adapters.transformers.repository import find_class, find_weights, quantizer_options, read_config
 from ._bind import bind, opened
 from ._convert.state import settle
 
@@ -61,7 +62,8 @@ def from_pretrained(
         options.pop("code_revision", None)  # an auto class's option, which a model's class would refuse
         loading = Loading(store, name if version else find_weights(name, config, options), version)
         try:
-            result = loading.through(cls).from_pretrained(folder, dtype=dtype, **options)
+            with quantizer_options(name, config, options, torch_device(store)) as more:
+                result = loading.run(cls, folder, dtype=dtype, **options | more)
             model = result[0] if isinstance(result, tuple) else result
             recipes, origin = settle(model), loading.origin
         finally:

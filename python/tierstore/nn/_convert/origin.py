@@ -12,9 +12,9 @@ from typing import Protocol
 
 import torch
 
-from ... import ChangedError, DamagedError, Group, Model, NotFoundError, Store, TensorInfo
-from ..._torch import file_dtype, file_shape
+from ... import ChangedError, DamagedError, Group, Model, NotFoundError, Store
 from .recipe import Read, Recipe, is_servable
+from .shelf import Shelf, Shelved, info_of
 
 
 class Origin(Protocol):
@@ -26,16 +26,20 @@ class Origin(Protocol):
 
 
 class Checkpoint:
-    """A checkpoint, joined by an entry in the cache folder for the weights that it lacks."""
+    """A checkpoint, joined by entries in the cache folder for the weights that it lacks."""
 
     def __init__(self, store: Store, path: str, version: str) -> None:
         self._store, self._path, self._version = store, path, version
         self._conversions: dict[str, Recipe] = {}
+        self.shelf = Shelf(store)
+        self._shelved: dict[str, None] = {}  # the keys of those of its entries that are served
 
     def serve(self, name: str, recipe: Recipe, by_row: bool) -> Recipe:
         """Return a servable recipe for a weight, noting a conversion if it needs one."""
-        rows = (recipe.narrow(0, i, i + 1) for i in range(recipe.shape[0])) if by_row else [recipe]
+        rows = [recipe.narrow(0, i, i + 1) for i in range(recipe.shape[0])] if by_row else [recipe]
         if all(row and is_servable(row) for row in rows):
+            reads = (read for row in rows if row for read in row.reads() or ())
+            self._shelved |= {read.key: None for read in reads if isinstance(read, Shelved)}
             return recipe
         name = f"converted/{name}"
         self._conversions[name] = recipe
@@ -47,10 +51,12 @@ class Checkpoint:
             model = on_failure.enter_context(self._load(groups))
             self._check_files()  # they may have been replaced in between
             on_failure.pop_all()
+        self.shelf.close()
         return model
 
     def close(self) -> None:
         """Conversions stay, for the next load."""
+        self.shelf.close()
 
     @contextlib.contextmanager
     def files(self) -> Iterator[Model]:
@@ -61,17 +67,20 @@ class Checkpoint:
             yield files
 
     def _load(self, groups: Sequence[Group]) -> Model:
+        for key in self._shelved:
+            with self.shelf.entry(key):  # which only loading the model can make again
+                pass
         if not self._conversions:
-            return self._store.load(self._path, groups=groups)
+            return self._store.load(self._path, groups=groups, published=self._shelved)
         digest = hashlib.sha256(repr((self._version, self._conversions)).encode())
         key = f"converted/{digest.hexdigest()[:32]}"
         try:
-            return self._store.load(self._path, groups=groups, published=[key])
+            return self._store.load(self._path, groups=groups, published=[*self._shelved, key])
         except (NotFoundError, DamagedError):
             return self._convert(key, groups)
 
     def _convert(self, key: str, groups: Sequence[Group]) -> Model:
-        infos = [_info(name, recipe.meta()) for name, recipe in self._conversions.items()]
+        infos = [info_of(name, recipe.meta()) for name, recipe in self._conversions.items()]
         with self._store.draft(key, infos) as draft:
             with self.files() as files:
                 for name, recipe in self._conversions.items():
@@ -80,7 +89,7 @@ class Checkpoint:
                         draft.write(name, piece.make(files), offset)
                         offset += piece.nbytes
             draft.commit()
-            return self._store.load(self._path, groups=groups, published=[key])
+            return self._store.load(self._path, groups=groups, published=[*self._shelved, key])
 
     def _check_files(self) -> None:
         with self.files():
@@ -106,7 +115,7 @@ class Published:
         tensors, self._tensors = self._tensors, {}
         if not tensors:
             return self._find(groups)
-        infos = [_info(name, tensor) for name, tensor in tensors.items()]
+        infos = [info_of(name, tensor) for name, tensor in tensors.items()]
         with self._store.draft(self._key, infos) as draft:
             for name, tensor in tensors.items():
                 if tensor.nbytes:
@@ -135,7 +144,3 @@ def _remove_entry(path: str, owner: int) -> None:
     if os.getpid() == owner:  # and not a forked child, as it exits
         with contextlib.suppress(OSError):  # then it is left to eviction
             os.unlink(path)
-
-
-def _info(name: str, tensor: torch.Tensor) -> TensorInfo:
-    return TensorInfo(name, file_dtype(tensor.dtype), file_shape(tensor), tensor.nbytes)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._slots import is_quantized, slots_of
+
 Container = dict[Any, Any] | list[Any] | set[Any]
 
 
@@ -44,6 +46,7 @@ class Snapshot:
         self._contents = [(c, dict(c) if isinstance(c, dict) else list(c)) for c in containers(root)]
         tensors = {id(v): v for c, _ in self._contents for _, v in entries(c) if type(v) is torch.Tensor}
         weights = {storage_of(parameter) for parameter in root.parameters()} | {None}
+        weights |= {storage_of(slot.tensor) for m in filter(is_quantized, root.modules()) for slot in slots_of(m)}
         self._values = [(t, t.detach().clone()) for t in tensors.values() if storage_of(t) not in weights]
 
     def restore(self) -> None:

@@ -14,10 +14,12 @@ from torch import nn
 
 from ... import Error
 from .._compat import tree_leaves, tree_map_only
+from .._slots import SMALL, form_of, is_quantized, slots_of
 from .aliases import Memories
 from .fit import listed, misshapen, refuse_modifiers, unbound, uncomputed, warn_of_unused
 from .memory import Blank, Held, Written
 from .recipe import Recipe
+from .repack import stored_recipe
 from .snapshot import containers, entries
 from .trace import Trace, Traced
 
@@ -138,11 +140,15 @@ def load_state(root: nn.Module, state: Mapping[str, torch.Tensor], source: str) 
 
 
 def settle(root: nn.Module) -> dict[int, Recipe]:
-    """Return the recipes of the parameters that come from the files, by their ids. Other tensors get their values."""
+    """Return the recipes of the weights that come from the files, by their ids. Other tensors get their values."""
     recipes: dict[int, Recipe] = {}
     for name, parameter in root.named_parameters():
-        if isinstance(parameter, Traced) and (recipe := parameter.recipe).nbytes and recipe.is_from_files():
+        if isinstance(parameter, Traced) and (recipe := stored_recipe(parameter)).nbytes and recipe.is_from_files():
             recipes[id(parameter)] = recipe.trimmed(name) if isinstance(recipe, Written) else recipe
+    for module in filter(is_quantized, root.modules()):
+        for slot in slots_of(module):
+            if isinstance(tensor := slot.tensor, Traced) and (tensor.nbytes > SMALL or form_of(tensor)):
+                recipes[id(tensor)] = stored_recipe(tensor)
     _replace(root, lambda tensor: tensor if id(tensor) in recipes else ordinary(tensor))
     return recipes
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -39,7 +40,7 @@ class Method(Override):
 def guard(root: nn.Module) -> None:
     """Guard every module that has placeholders in or under it."""
     for module in root.modules():
-        if not any(isinstance(parameter, Placeholder) for parameter in module.parameters()):
+        if not any(isinstance(tensor, Placeholder) for tensor in _tensors(module)):
             continue
         methods: dict[str, Callable[..., Any]] = {
             "train": _train,
@@ -51,6 +52,10 @@ def guard(root: nn.Module) -> None:
         vars(module).update({name: Method(method, module) for name, method in methods.items()})
 
 
+def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
 def _train(module: nn.Module, mode: bool = True) -> nn.Module:
     if mode:
         raise no_training("train() was called")
@@ -59,7 +64,7 @@ def _train(module: nn.Module, mode: bool = True) -> nn.Module:
 
 def _apply(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
     """Let `to` and its like through only where they would change nothing."""
-    kinds = {(p.dtype, p.device) for p in module.parameters() if isinstance(p, Placeholder) or "weight_name" in vars(p)}
+    kinds = {(p.dtype, p.device) for p in _tensors(module) if isinstance(p, Placeholder) or "weight_name" in vars(p)}
     for dtype, device in kinds:
         probe = torch.empty(0, dtype=dtype, device=device)
         if (changed := change(probe)) is not probe:
@@ -72,12 +77,13 @@ def _apply(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *a
 
 def _save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """Save copies on the CPU, since the device may not hold them all. Tied weights share one."""
-    type(module)._save_to_state_dict(module, saved, prefix, keep_vars)
-    for name, parameter in module._parameters.items():
-        if isinstance(parameter, Placeholder) and not keep_vars:
-            key, earlier = vars(parameter).get("saved_as", ("", lambda: None))
+    own: dict[str, Any] = {}
+    type(module)._save_to_state_dict(module, own, prefix, keep_vars)
+    for key, value in own.items():
+        if isinstance(value, Placeholder) and not keep_vars:
+            earlier_key, earlier = value.weight.saved_as
             copy = earlier()
-            if copy is None or saved.get(key) is not copy:
-                copy = parameter.cpu()
-            saved[prefix + name] = copy
-            vars(parameter)["saved_as"] = (prefix + name, weakref.ref(copy))
+            if copy is None or saved.get(earlier_key) is not copy:
+                copy = value.cpu()
+            value.weight.saved_as, value = (key, weakref.ref(copy)), copy
+        saved[key] = value

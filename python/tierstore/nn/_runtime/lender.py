@@ -204,7 +204,7 @@ class Lender:
                 with contextlib.suppress(*NO_ROOM):
                     self._lend(self.hold((weight.group,)))
                     loan = weight.loan
-        return loan.tensor.detach() if loan else self.copy(weight, self.device)
+        return loan.alias.detach() if loan else self.copy(weight, self.device)
 
     def copy(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """Read a weight from its files into memory of its own."""
@@ -213,7 +213,7 @@ class Lender:
         runs = tensor.view(-1).split_with_sizes([read.nbytes // weight.dtype.itemsize for read in reads])
         targets = [(read.part, run.view(read.shape)) for read, run in zip(reads, runs, strict=True)]
         self.despite_damage(lambda: self.model.copy(targets))
-        return tensor
+        return weight.arranged(tensor)
 
     def despite_damage(self, work: Callable[[], T]) -> T:
         """Do some work that reads `model`, and again after rebuilding a damaged entry if one is in the way."""

@@ -36,7 +36,7 @@ class Placeholder(torch.Tensor):
         def refuse(_: torch.Tensor) -> NoReturn:
             raise no_training(f"backward reached {weight.name}")
 
-        self: Any = cls._like(weight.recipe.meta(), lender, weight, ())
+        self: Any = cls._like(weight.meta(), lender, weight, ())
         self._is_param = self._is_hf_initialized = True
         if weight.dtype.is_floating_point or weight.dtype.is_complex:
             self.requires_grad_().register_hook(refuse)
@@ -95,7 +95,7 @@ class Placeholder(torch.Tensor):
         def nth(index: int) -> View:
             return lambda tensor: func(tensor, *args, **kwargs)[index]
 
-        result = func(self._through_views(self.weight.recipe.meta()), *args, **kwargs)
+        result = func(self._through_views(self.weight.meta()), *args, **kwargs)
         if isinstance(result, torch.Tensor):
             return placeholder(result, lambda tensor: func(tensor, *args, **kwargs))
         return [placeholder(like, nth(index)) for index, like in enumerate(result)]
@@ -122,6 +122,12 @@ class Placeholder(torch.Tensor):
     def requires_grad_(self, requires_grad: bool = True) -> Placeholder:
         self.requires_grad = requires_grad
         return self
+
+    def __getattr__(self, name: str) -> Any:
+        form = vars(self).get("weight") and self.weight.form
+        if form and not self.views and name in form.attributes and name != "weight_name":
+            return form.attributes[name]
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

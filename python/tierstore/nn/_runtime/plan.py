@@ -38,14 +38,14 @@ class Node:
             yield from child.walk()
 
 
-def survey(module: nn.Module, dense: Mapping[int, Weight], path: str = "", is_layer: bool = False) -> Node:
-    """Describe a module. `dense` has the weights by the id of their parameter."""
+def survey(module: nn.Module, dense: Mapping[nn.Module, list[Weight]], path: str = "", is_layer: bool = False) -> Node:
+    """Describe a module. `dense` has each module's own weights."""
     is_stack = isinstance(module, _STACKS)
     children = [
         survey(child, dense, f"{path}.{name}" if path else name, is_stack) for name, child in module.named_children()
     ]
     children = [child for child in children if child.weights]
-    own = [dense[id(p)] for p in module.parameters(recurse=False) if id(p) in dense]
+    own = dense.get(module, [])
     return Node(
         path=path,
         module=weakref.ref(module),

@@ -27,7 +27,7 @@ class Resident:
         self._parameters: dict[Weight, nn.Parameter] = {}
         with outside_inference_mode():
             for weight, memory in self._memory.items():
-                self._parameters[weight] = nn.Parameter(memory, weight.requires_grad)
+                self._parameters[weight] = weight.parameter(memory, nn.Parameter)
                 vars(self._parameters[weight]).update(weight_name=weight.name, _is_hf_initialized=True)
 
     def show(self) -> None:
@@ -35,7 +35,7 @@ class Resident:
             self._schedule.wake()
             views = self._view()
             for weight, parameter in self._parameters.items():
-                parameter.data = views[weight]
+                parameter.data = weight.arranged(views[weight])
             self._memory = views
         for weight, parameter in self._parameters.items():
             self._bindings[weight].replace(self._bindings[weight].placeholder, parameter)

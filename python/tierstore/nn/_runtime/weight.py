@@ -14,6 +14,7 @@ from ... import Part, Store, UnsupportedError
 from ..._torch import borrow
 from .. import _compat
 from .._convert.recipe import Read, Recipe
+from .._slots import Form
 
 
 def written(name: str) -> UnsupportedError:
@@ -62,7 +63,7 @@ class Loan:
 
     def __init__(self, weight: Weight, store: Store, address: int) -> None:
         with outside_inference_mode():
-            self.tensor = Leased(borrow(store, address, weight.shape, weight.dtype), weight.requires_grad)
+            self.tensor = weight.parameter(borrow(store, address, weight.shape, weight.dtype), Leased)
             self.alias = self.tensor.detach()  # shares the count of writes, which a plain tensor gives faster
         self._name = self.tensor.weight_name = weight.name
         self.address = address
@@ -96,14 +97,27 @@ class Loan:
 class Weight:
     """One parameter, however many modules share it."""
 
-    def __init__(self, name: str, recipe: Recipe) -> None:
-        self.name, self.recipe = name, recipe
+    def __init__(self, name: str, recipe: Recipe, form: Form | None = None) -> None:
+        self.name, self.recipe, self.form = name, recipe, form
         self.shape, self.dtype, self.nbytes = recipe.shape, recipe.dtype, recipe.nbytes
         self.group: str | None = None  # stays None for a stack of experts
         self.loan: Loan | None = None  # the latest
         self.loans: weakref.WeakSet[Loan] = weakref.WeakSet()  # a lease and a schedule each have theirs
         # Kernels are chosen by this flag even under no_grad, so the loan has the parameter's.
         self.requires_grad = False
+        self.saved_as: tuple[str, Callable[[], torch.Tensor | None]] = "", lambda: None  # in the latest state_dict
+
+    def arranged(self, values: torch.Tensor) -> torch.Tensor:
+        """Return the weight, given its values as they lie in memory."""
+        return values.permute(self.form.order) if self.form else values
+
+    def meta(self) -> torch.Tensor:
+        return self.arranged(self.recipe.meta())
+
+    def parameter(self, values: torch.Tensor, kind: type[torch.nn.Parameter]) -> Any:
+        if self.form:
+            return self.form.dress(values, kind).requires_grad_(self.requires_grad)
+        return kind(values, self.requires_grad)
 
     def set_requires_grad(self, value: bool) -> None:
         self.requires_grad = value

@@ -27,6 +27,8 @@ def find_experts(module: Any) -> Experts | None:
     stacks = [name for name in ("gate_up_proj", "up_proj", "down_proj") if name in own and own[name].ndim == 3]
     if len({own[name].shape[0] for name in stacks}) != 1 or len(inspect.signature(module.forward).parameters) != 3:
         return None
+    if scales := [name for stack in stacks if (name := f"{stack}_scale_inv") in own and own[name].ndim == 3]:
+        return Experts(module, stacks + scales, None)  # only its own loop knows them
     return Experts(module, stacks, moe.ALL_EXPERTS_FUNCTIONS.get("grouped_mm"))
 
 

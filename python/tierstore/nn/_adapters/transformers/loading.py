@@ -7,13 +7,15 @@ import sys
 import warnings
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from .... import ChangedError, Store
+from ...._torch import torch_device
 from ..._compat import write_count
 from ..._convert.fit import listed, misshapen, refuse_modifiers, unbound, uncomputed, warn_of_unused
 from ..._convert.origin import Checkpoint
@@ -21,7 +23,9 @@ from ..._convert.recipe import Cast
 from ..._convert.snapshot import Snapshot
 from ..._convert.state import assign, is_blank, load_state, named_tensors, ordinary, readable, stand_in, warn_of_missing
 from ..._convert.trace import Trace, Traced
-from . import compat
+from ..._slots import is_quantized
+from . import compat, gguf
+from .quantizers import Quantizing
 from .repository import check_shards, refuse_quantized
 
 
@@ -32,42 +36,84 @@ class Loading:
 
     def __init__(self, store: Store, path: str, version: str | None) -> None:
         self._store, self._path, self._version = store, path, version
-        self._opened = ExitStack()
+        self._opened, self._postprocessing = ExitStack(), ExitStack()
+        self._trace: Trace | None = None
+        self._quantizing: Quantizing | None = None
 
-    def through(self, cls: Any) -> Any:
-        """Return a class whose `from_pretrained` builds a `cls`, but loads it from here."""
-        return compat.loading_through(cls, self._load, self._finalize)
+    def run(self, cls: Any, folder: str, **options: Any) -> Any:
+        """Return what `cls.from_pretrained` does, but loaded from here."""
+        with self._postprocessing:
+            if options.get("gguf_file"):
+                self._postprocessing.enter_context(compat.replacing(gguf.READER, self._read_gguf))
+            result = compat.loading_through(cls, self._load, self._finalize).from_pretrained(folder, **options)
+        if self._quantizing:
+            self._quantizing.finish(self._path)
+        return result
 
     def close(self) -> None:
         self._opened.close()
-        # The class from `through` refers to this, and only the cycle collector frees a class.
+        # The class that `run` makes refers to this, and only the cycle collector frees a class.
         vars(self).clear()
 
-    def _load(self, model: Any, paths: Any, load_config: Any) -> Any:
-        files = self._opened.enter_context(self._store.load(self._path))
-        if self._version not in (None, files.info.version):
-            raise ChangedError(f"{self._path} has changed since its config was read: load it again")
-        if self._version is None:
-            check_shards(files.info, paths, load_config.sharded_metadata)
-        self.origin = Checkpoint(self._store, self._path, files.info.version)
-        self._trace = Trace(files)
-        self._opened.callback(self._trace.finish, self.origin.files)
+    def _open(self) -> Trace:
+        if self._trace is None:
+            files = self._opened.enter_context(self._store.load(self._path))
+            if self._version not in (None, files.info.version):
+                raise ChangedError(f"{self._path} has changed since its config was read: load it again")
+            self.origin = Checkpoint(self._store, self._path, files.info.version)
+            self._trace = Trace(files)
+            self._opened.callback(self._trace.finish, self.origin.files)
+        return self._trace
 
-        report, unused = _convert(model, self._trace, files.info.tensors, load_config)
-        refuse_modifiers(self._path, files.info, unused)
+    def _read_gguf(self, read: Callable[..., Any], path: str, return_tensors: bool = False, **options: Any) -> Any:
+        work = partial(read, path, return_tensors, **options)
+        if not return_tensors:
+            return work()
+        facts = list(options["model_to_load"].state_dict()), options.get("torch_dtype")
+        return {"tensors": gguf.dequantized(self._open(), self.origin.shelf, work, facts)}
+
+    def _load(self, model: Any, state: Any, paths: Any, load_config: Any) -> Any:
+        trace, load_config = self._open(), replace(load_config, device_map=None)
+        if load_config.hf_quantizer is None:
+            if self._version is None:
+                check_shards(trace.info, paths, load_config.sharded_metadata)
+            report, unused = _convert(model, trace, trace.info.tensors, load_config)
+            refuse_modifiers(self._path, trace.info, unused)
+        else:
+            self._quantizing = Quantizing(model, load_config, trace, self.origin.shelf, torch_device(self._store))
+            with self._quantizing.converting():
+                report = self._load_quantized(model, state, paths, load_config)
         if report.mismatched_keys and not load_config.ignore_mismatched_sizes:
             raise unbound(self._path, [misshapen(*mismatch) for mismatch in report.mismatched_keys])
         return report
 
+    def _load_quantized(self, model: Any, state: Any, paths: Any, load_config: Any) -> Any:
+        trace = self._open()
+        if state is not None:  # of a GGUF file
+            state = {name: t if isinstance(t, Traced) else gguf.as_stored(trace, name) for name, t in state.items()}
+            return compat.load(model, state, load_config)
+        if self._version is None:
+            check_shards(trace.info, paths, load_config.sharded_metadata)
+        return _convert(model, trace, trace.info.tensors, load_config)[0]
+
     def _finalize(self, model: Any, load_config: Any, report: Any) -> Any:
-        report, unfilled = _finalize(model, self._trace, load_config, report, self._path)
+        report, unfilled = _finalize(model, self._open(), replace(load_config, device_map=None), report, self._path)
         _warn_of_unfilled(model, unfilled, self._path)
+        if self._quantizing:
+            self._postprocessing.enter_context(self._quantizing.postprocessing())
         return report
 
 
 def owns(module: nn.Module) -> bool:
     transformers = sys.modules.get("transformers")
     return transformers is not None and isinstance(module, transformers.PreTrainedModel)
+
+
+def decompress(root: nn.Module) -> None:
+    """Do now what compressed-tensors would do at a loaded model's first call."""
+    for module in root.modules():
+        if hasattr(module, "ct_decompress_hook") and (quantizer := getattr(module, "hf_quantizer", None)):
+            quantizer.compressor.decompress_model(module)
 
 
 def load_built(model: Any, trace: Trace, path: str) -> None:
@@ -118,6 +164,12 @@ class _Entry:
     trace: Trace
     name: str
     used: bool = False
+
+    def get_dtype(self) -> str:
+        return self.trace.info.tensors[self.name].dtype
+
+    def get_shape(self) -> list[int]:
+        return list(self.trace.info.tensors[self.name].shape)
 
     def __getitem__(self, _: object) -> Traced:
         self.used = True
@@ -171,7 +223,9 @@ def _finalize(model: Any, trace: Trace, load_config: Any, report: Any, path: str
     if not any(isinstance(p, Traced) and p.recipe.is_from_files() for p in model.parameters()):
         raise unbound(path, [f"{name} is missing" for name, _ in model.named_parameters()])
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-        if isinstance(buffer, Traced):
+        if isinstance(buffer, Traced) and is_quantized(model.get_submodule(name.rpartition(".")[0])):
+            buffer.views_weight = True
+        elif isinstance(buffer, Traced):
             assign(model, name, buffer := buffer.make())
             compat.set_initialised(buffer, True)
     before = dict(named_tensors(model))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from .... import ArgumentError, CheckpointError, Info, UnsupportedError
 from ...._errors import PathNotFoundError
 from . import compat
+from .quantizers import cannot_run
 
 LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
 _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "distributed_config", "state_dict")
@@ -27,9 +29,6 @@ def read_config(name: str, options: Mapping[str, Any]) -> Any:
             raise ArgumentError(
                 f"{option}= does not apply, since the store places the weights: use device=, vram= and ram="
             )
-    for option in ("quantization_config", "gguf_file"):
-        if options.get(option) is not None:
-            raise _quantized(f"{option}=")
     if os.path.isfile(name):
         raise ArgumentError(f"{name} is a file: pass the folder that holds it and config.json, or use attach")
     if name.startswith((os.sep, ".")) and not os.path.exists(name):
@@ -38,6 +37,7 @@ def read_config(name: str, options: Mapping[str, Any]) -> Any:
     config = options.get("config")
     if not isinstance(config, PreTrainedConfig):
         code = {option: options.get(option) for option in ("trust_remote_code", "code_revision")}
+        code |= {"gguf_file": options["gguf_file"]} if options.get("gguf_file") else {}
         try:
             config = AutoConfig.from_pretrained(config or name, **code, **_locating(options))
         except OSError as error:
@@ -47,15 +47,43 @@ def read_config(name: str, options: Mapping[str, Any]) -> Any:
                 f"transformers cannot read the config.json of {name} ({error.__context__}): "
                 "save it as JSON, in UTF-8 with no byte-order mark"
             ) from None
-    refuse_quantized(name, config)
     return config
 
 
+def _quantization(config: Any) -> Any:
+    parts = (config, config.get_text_config(decoder=True))
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
+
+
+def _method(settings: Any) -> object:
+    return settings.get("quant_method", "bitsandbytes") if isinstance(settings, dict) else settings.quant_method
+
+
 def refuse_quantized(name: str, config: Any) -> None:
-    for part in (config, config.get_text_config(decoder=True)):
-        if method := getattr(part, "quantization_config", None):
-            method = method.get("quant_method") if isinstance(method, dict) else method.quant_method
-            raise _quantized(f"{name} uses {method}")
+    if settings := _quantization(config):
+        raise UnsupportedError(
+            f"{name} is quantized with {_method(settings)}, whose layers only from_pretrained makes: "
+            "use tierstore.from_pretrained, or attach the loaded model with no checkpoint"
+        )
+
+
+@contextlib.contextmanager
+def quantizer_options(name: str, config: Any, options: Mapping[str, Any], device: torch.device) -> Iterator[Any]:
+    """Yield what a quantizer must be told, and name its method if it turns out not to run here."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    saved = _quantization(config)
+    if not (settings := saved or options.get("quantization_config")):
+        yield {}
+        return
+    if isinstance(saved, dict) and not AutoHfQuantizer.supports_quant_method(saved):  # type: ignore[no-untyped-call]
+        raise cannot_run(name, _method(saved), "transformers does not know it, and would take its codes for weights")
+    if not saved and _method(settings) == "gptq":
+        raise cannot_run(name, "gptq", "calibrating needs the whole model, so quantize and save it first")
+    try:
+        yield {"device_map": {"": device}}  # by which some choose their kernels
+    except ImportError as error:
+        raise cannot_run(name, _method(settings), error) from error
 
 
 def find_class(name: str, config: Any, wanted: Any, options: Mapping[str, Any]) -> Any:
@@ -104,6 +132,10 @@ def find_weights(name: str, config: Any, options: Mapping[str, Any]) -> str:
     files = [f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"]
     if explicit := getattr(config, "transformers_weights", None):
         files = [explicit]
+    if gguf := options.get("gguf_file"):
+        if path := gguf if os.path.isfile(gguf) else compat.find_file(name, gguf, **_locating(options)):
+            return os.path.abspath(path)
+        raise PathNotFoundError(f"{name} has no {gguf}: check gguf_file=")
     for file in files:
         path = compat.find_file(name, file, **_locating(options))
         if path is not None:
@@ -148,10 +180,3 @@ def check_shards(info: Info, files: Sequence[str], index: Mapping[str, Any] | No
 
 def _locating(options: Mapping[str, Any]) -> dict[str, Any]:
     return {option: options[option] for option in LOCATING if option in options}
-
-
-def _quantized(what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"quantized checkpoints that transformers must convert are not supported ({what}): "
-        "use the unquantized model, or publish the converted weights with Store.publish"
-    )
