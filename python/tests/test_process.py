@@ -37,6 +37,17 @@ def test_needs_neither_torch_nor_an_early_library(run_python, layers_file, layer
     assert "pip install torch" in message
 
 
+def test_the_library_reads_the_environment_as_it_is_when_loaded(run_python, tmp_path):
+    script = """
+import os, sys, tierstore, torch
+del os.environ["TIERSTORE_CACHE_DIR"]
+os.environ["XDG_CACHE_HOME"] = sys.argv[1]
+tierstore.Store("cpu").publish("key", {"w": torch.ones(4)})
+"""
+    run_python(script, tmp_path / "late")
+    assert (tmp_path / "late/tierstore").is_dir()
+
+
 def test_imports_neither_engine(run_python, tmp_path):
     for engine in ("sglang", "vllm"):  # so that even an import that may fail would show
         (tmp_path / f"{engine}.py").touch()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from typing import Any
 
 from vllm.model_executor.model_loader import register_model_loader
@@ -28,8 +27,6 @@ def _prepare_engines() -> None:
     @functools.wraps(create)
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.load_format == NAME:
-            # Workers set their titles, which would else overwrite the environment where our library reads it.
-            os.environ["SPT_NOENV"] = "1"
             _urls.accept_url(self)
         return create(self, *args, **kwargs)
 
