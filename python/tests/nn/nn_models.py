@@ -1,9 +1,14 @@
 """Random models for the tests, and ways to compare two of them."""
 
+import gc
+
 import torch
 import transformers
 
+from tierstore.nn._runtime.mixture.stack import Stack
+
 MIB = 1 << 20
+HAS_SCHEDULES = hasattr(torch._C, "_set_storage_data_ptr_access_error_msg")
 
 
 def config_of(family, device, **changes):
@@ -88,3 +93,15 @@ def assert_same(model, plain, ids, atol=0.0):
     got, want = greedy(model, ids), greedy(plain, ids)
     assert torch.equal(got.sequences, want.sequences)
     torch.testing.assert_close(got.logits, want.logits, rtol=0, atol=atol)
+
+
+def live_bytes():
+    """Return the memory of all ordinary tensors, wherever they are kept."""
+    gc.collect()
+    storages = {}
+    for tensor in (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)):
+        is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if not (is_wrapper or isinstance(tensor, Stack) or tensor.is_meta) and tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            storages[storage._cdata] = storage.nbytes() if storage.resizable() else 0  # a lease's is not
+    return sum(storages.values())

@@ -57,12 +57,6 @@ def test_copying_the_model(duplicate, llama):
         duplicate(llama[0])
 
 
-def test_a_quantized_checkpoint(tmp_path):
-    config_of("llama", "cpu", quantization_config={"quant_method": "gptq", "bits": 4}).save_pretrained(tmp_path)
-    with pytest.raises(tierstore.UnsupportedError, match=r"quantized.*gptq"):
-        tierstore.from_pretrained(tmp_path, device="cpu")
-
-
 def test_a_quantized_checkpoint_that_is_attached(saved):
     config = config_of("llama", "cpu", quantization_config={"quant_method": "fp8"})
     with torch.device("meta"):

@@ -96,6 +96,8 @@ class Placeholder(torch.Tensor):
             return lambda tensor: func(tensor, *args, **kwargs)[index]
 
         result = func(self._through_views(self.weight.meta()), *args, **kwargs)
+        if func is torch.ops.aten.detach.default:
+            return placeholder(result, torch.detach)
         if isinstance(result, torch.Tensor):
             return placeholder(result, lambda tensor: func(tensor, *args, **kwargs))
         return [placeholder(like, nth(index)) for index, like in enumerate(result)]
@@ -116,8 +118,11 @@ class Placeholder(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if value is not self:
+        if not (isinstance(value, Placeholder) and (value.weight, value._changes()) == (self.weight, self._changes())):
             raise written(self.weight.name)
+
+    def _changes(self) -> list[View]:
+        return [view for view in self.views if view is not torch.detach]
 
     def requires_grad_(self, requires_grad: bool = True) -> Placeholder:
         self.requires_grad = requires_grad

@@ -39,8 +39,16 @@ class Leased(torch.nn.Parameter):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if value is not self:
+        """A call may put other values here for a while. One that leaves them is taken to have written."""
+        if value is self:
+            return
+        if value.dtype != self.dtype or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise written(self.weight_name)
+        own = vars(self).get("_displaced", (self.detach(),))[0]
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        vars(self)["_displaced"] = own, self  # so that the call is seen to hold it
+        if self.is_set_to(own):
+            del vars(self)["_displaced"]
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.detach().__dlpack__(*args, **kwargs)  # so that the export counts as a view
@@ -80,7 +88,7 @@ class Loan:
         return sys.getrefcount(self.tensor) + _compat.storage_users(self.storage_id)
 
     def was_written(self) -> bool:
-        return _compat.write_count(self.alias) != 0
+        return _compat.write_count(self.alias) != 0 or "_displaced" in vars(self.tensor)
 
     def revoke(self, keeper: Callable[[], object]) -> None:
         """Make what was kept raise, as its memory may soon hold other bytes. A view that cannot keeps the lease."""

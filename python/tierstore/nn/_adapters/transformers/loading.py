@@ -114,6 +114,8 @@ def decompress(root: nn.Module) -> None:
     for module in root.modules():
         if hasattr(module, "ct_decompress_hook") and (quantizer := getattr(module, "hf_quantizer", None)):
             quantizer.compressor.decompress_model(module)
+    if offload := sys.modules.get("compressed_tensors.offload.dispatch"):  # which has then taken over the parameters
+        offload.remove_dispatch(root)
 
 
 def load_built(model: Any, trace: Trace, path: str) -> None:

@@ -7,6 +7,7 @@ import functools
 import importlib.metadata
 import json
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -136,7 +137,10 @@ class Quantizing:
                 vars(module)["post_init"] = functools.partial(post_init, module)
                 undo.callback(vars(module).pop, "post_init", None)
             if compressor := getattr(self._config.hf_quantizer, "compressor", None):
-                undo.enter_context(compat.replacing(f"{type(compressor).__module__}:decompress_module", decompress))
+                home = sys.modules[type(compressor).__module__]
+                undo.enter_context(compat.replacing(f"{home.__name__}:decompress_module", decompress))
+                if hasattr(home, "from_accelerate"):  # which would have the library place the weights
+                    undo.enter_context(compat.replacing(f"{home.__name__}:from_accelerate", lambda *_: None))
             yield
             if compressor and hasattr(self._model, "ct_decompress_hook"):  # which the first call would run
                 compressor.decompress_model(self._model)
