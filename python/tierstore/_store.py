@@ -34,7 +34,7 @@ class Store(Link):
 
     The device is "auto", "cuda", "cuda:N", "cpu" (or "none") or "sim". Sizes are bytes, or text such as "8GiB" or
     "50%". Memory is taken only as weights are acquired. `trace` names a file to record for `tierctl simulate`.
-    With `pack`, BF16 weights move in a lossless form of two thirds their size, kept in the cache folder.
+    With `pack`, floats move in a smaller, lossless form, which is kept in the cache folder.
     `socket` lets `tierctl` inspect and steer the store: a path, or True for where it looks by default.
     `client_vram` is the most that one client of that socket may lease and pin.
     `metrics` is a HOST:PORT at which Prometheus can read the figures.

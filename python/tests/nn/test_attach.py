@@ -151,7 +151,7 @@ def test_a_module_never_takes_what_was_published_over_its_key(plain, store, x, w
     first = tierstore.attach(copy.deepcopy(plain), store=store, key="net")
     tierstore.attach(Net(width), store=store, key="net").tierstore.close()
     assert torch.equal(first(x), plain(x))
-    first.tierstore._lender._stale = True  # as after a write, or a budget that needs other groups
+    first.tierstore._streamers[0].lender._stale = True  # as after a write, or a budget that needs other groups
     with pytest.raises(tierstore.ChangedError, match="other weights"):
         first(x)
 

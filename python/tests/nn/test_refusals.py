@@ -38,19 +38,6 @@ def test_loading_other_weights(llama):
         model.load_state_dict(plain.state_dict())
 
 
-def test_merging_a_lora(llama, device):
-    peft = pytest.importorskip("peft")
-    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
-    adapted = []
-    for model in llama:
-        torch.manual_seed(0)
-        adapted.append(peft.get_peft_model(model, lora).eval())
-    with torch.no_grad():
-        assert torch.equal(adapted[0](tokens(device)).logits, adapted[1](tokens(device)).logits)
-    with pytest.raises(tierstore.UnsupportedError, match=r"writing to .*q_proj\.weight"):
-        adapted[0].merge_and_unload()
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickle.dumps])
 def test_copying_the_model(duplicate, llama):
     with pytest.raises(tierstore.UnsupportedError, match="pickling or copying"):

@@ -1,9 +1,8 @@
-"""Streaming for a module that the caller has built."""
+"""Streaming for a module or a pipeline that the caller has built."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import TypeVar
 
 import torch
@@ -11,22 +10,12 @@ from torch import nn
 
 from .. import ArgumentError, Store
 from .._calls import encode_path, is_url
-from .._torch import torch_device
-from ._adapters import timm
-from ._adapters.transformers import loading as transformers
-from ._bind import bind, opened
-from ._convert.aliases import redirect
-from ._convert.fit import unbound
-from ._convert.origin import Checkpoint, Published
-from ._convert.published import load_published, tensors_of, weights_of
-from ._convert.recipe import Read, Recipe
-from ._convert.rehearsal import rehearse_all
-from ._convert.snapshot import restored_on_failure
-from ._convert.state import load_module, settle
-from ._convert.trace import Trace
-from ._runtime.placeholder import Placeholder
+from ._adapters.diffusers.compat import is_pipeline
+from ._bind import How, opened
+from ._built import attaching
+from ._pipeline import attach_pipeline
 
-M = TypeVar("M", bound=nn.Module)
+M = TypeVar("M")
 
 
 def attach(
@@ -49,6 +38,8 @@ def attach(
     on the meta device. With none, the module's own weights are published to the cache folder, under
     `key` if one is given. A module on the meta device takes what was published under `key` before.
 
+    A diffusers pipeline has each of its components attached, with its subfolder of the checkpoint.
+
     Without `store`, one is opened from the other arguments, and closed with the module.
     With it, `device` chooses among the store's devices.
     With `graphs`, the module can be captured in CUDA graphs, and keeps its memory until it sleeps or is closed.
@@ -56,65 +47,20 @@ def attach(
     """
     if checkpoint is not None and key is not None:
         raise ArgumentError("key= names published weights: pass a checkpoint or a key, not both")
-    if any(isinstance(parameter, Placeholder) for parameter in module.parameters()):
-        raise ArgumentError(f"{type(module).__name__} is attached already: build another")
-    before = dict(module.named_parameters())
-    how = {"owns_store": store is None, "graphs": graphs}
+    path = None if checkpoint is None else os.fsdecode(encode_path(checkpoint))
+    path = path if path is None or is_url(path) else os.path.abspath(path)
+    if not (isinstance(module, nn.Module) or is_pipeline(module)):
+        raise ArgumentError(f"attach takes a module or a diffusers pipeline, not {type(module).__name__}")
     with (
         opened(
             store, device=device, vram=vram, ram=ram, cache_dir=cache_dir, pack=pack or None, socket=socket or None
-        ) as store,
+        ) as chosen,
         torch.inference_mode(False),
     ):
-        if checkpoint is None and not (key is not None and all(p.is_meta for p in module.parameters())):
-            _publish(module, key, store, how)
-            return module  # the old parameters have the right values
-        with restored_on_failure(module):
-            if checkpoint is not None:
-                path = os.fsdecode(encode_path(checkpoint))
-                _attach_checkpoint(module, path if is_url(path) else os.path.abspath(path), store, how)
-            elif key is not None:
-                _attach_published(module, key, store, how)
-    redirect(before, module)
-    return module
-
-
-def _attach_checkpoint(module: nn.Module, path: str, store: Store, how: Mapping[str, bool]) -> None:
-    with store.load(path) as files:
-        trace, origin = Trace(files), Checkpoint(store, path, files.info.version)
-        if transformers.owns(module):
-            transformers.load_built(module, trace, path)
+        how = How(chosen, store is None, graphs)
+        if isinstance(module, nn.Module):
+            with attaching(module, path, key, how):
+                pass
         else:
-            load_module(module, trace, path, timm.compute_buffers)
-        recipes = settle(module)
-        trace.finish(origin.files)
-    bind(module, recipes, store, origin, origin.serve, **how)
-
-
-def _attach_published(module: nn.Module, key: str, store: Store, how: Mapping[str, bool]) -> None:
-    origin = Published(store, key, {})
-    with origin.open() as files:
-        trace = Trace(files)
-        load_published(module, trace, f"the entry {key!r}")
-        recipes = settle(module)
-        trace.finish(origin.open)
-
-    def serve(name: str, recipe: Recipe, by_row: bool) -> Recipe:
-        if not isinstance(recipe, Read):
-            raise unbound(f"the entry {key!r}", [f"{name} is not {recipe.dtype} there"])
-        return recipe
-
-    bind(module, recipes, store, origin, serve, **how)
-
-
-def _publish(module: nn.Module, key: str | None, store: Store, how: Mapping[str, bool]) -> None:
-    if empty := next((name for name, tensor in tensors_of(module).items() if tensor.is_meta), None):
-        raise ArgumentError(
-            f"{empty} is on the meta device, so there is nothing to publish: pass a checkpoint, "
-            "or the key that the weights were published under"
-        )
-    transformers.decompress(module)
-    rehearse_all(module, torch_device(store))
-    with restored_on_failure(module):
-        tensors, recipes, forms = weights_of(module)
-        bind(module, recipes, store, Published(store, key, tensors), lambda _, recipe, __: recipe, forms, **how)
+            attach_pipeline(module, path, key, how)
+    return module

@@ -6,7 +6,7 @@ import contextlib
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -26,10 +26,16 @@ from ._runtime.plan import survey
 from ._runtime.streamer import Streamer
 from ._runtime.swap import Binding
 from ._runtime.weight import Weight
-from ._slots import Form, Slot, form_of, is_quantized, is_wrapper, slots_of
+from ._slots import Form, Slot, form_of, is_wrapper, weight_slots
 
 # Given a weight's name, its recipe and whether it is leased by row, returns a servable recipe.
 Serve = Callable[[str, Recipe, bool], Recipe]
+
+
+class How(NamedTuple):
+    store: Store
+    owns_store: bool = False
+    graphs: bool = False
 
 
 @contextlib.contextmanager
@@ -58,14 +64,12 @@ def opened(store: Store | None, **options: Any) -> Iterator[Store]:
 def bind(
     root: nn.Module,
     recipes: Mapping[int, Recipe],
-    store: Store,
+    how: How,
     origin: Origin,
     serve: Serve,
     forms: Mapping[int, Form] = MappingProxyType({}),
     *,
-    owns_store: bool,
     route: bool = True,
-    graphs: bool = False,
 ) -> None:
     """Stream the tensors that have a recipe, which is found by their id.
 
@@ -89,10 +93,10 @@ def bind(
     by_row = {key for keys in routed.values() for key in keys.values()}
     if route:  # before any change, since a filter can make it raise
         _warn_of_whole_layers(root, routed)
-    lender = Lender(store, origin)
+    lender = Lender(how.store, origin)
 
     bindings: dict[int, Binding] = {}
-    slots = {module: _slots(module) for module in root.modules()}
+    slots = {module: weight_slots(module) for module in root.modules()}
     dense: dict[nn.Module, list[Weight]] = {}
     for path, module in root.named_modules():
         for slot in (slot for slot in slots[module] if id(slot.tensor) in recipes):
@@ -114,7 +118,7 @@ def bind(
             survey(root, dense),
             {binding.weight: binding for binding in bindings.values()},
             Layers(lender, layers),
-            graphs,
+            how.graphs,
         )
     except BaseException:
         lender.close()
@@ -124,11 +128,13 @@ def bind(
     root.eval()
     guard(root)
     streamer.install()
-    controls = Controls(lender, streamer, bindings.values(), owns_store)
-    for library in libraries:
-        for module in root.modules():
+    controls = Controls(streamer, bindings.values(), how.owns_store)
+    for module in root.modules():
+        if "_apply" in vars(module):
+            controls.claim(module)
+        for library in libraries:
             library.install(module, controls)
-    vars(root)["tierstore"] = Handle(lender, streamer, owns_store)
+    vars(root)["tierstore"] = Handle(how.store, [streamer], how.owns_store)
 
 
 def _warn_of_whole_layers(root: nn.Module, routed: Container[str]) -> None:
@@ -142,12 +148,6 @@ def _warn_of_whole_layers(root: nn.Module, routed: Container[str]) -> None:
                 stacklevel=4,
             )
             return
-
-
-def _slots(module: nn.Module) -> list[Slot]:
-    if is_quantized(module):
-        return slots_of(module)
-    return [Slot(name, module._parameters, name) for name, each in module._parameters.items() if each is not None]
 
 
 def _replace_tensors(

@@ -80,6 +80,13 @@ def slots_of(module: nn.Module) -> list[Slot]:
     return found + [slot._replace(holder=vars(module)) if slot.holder is rest else slot for slot in others]
 
 
+def weight_slots(module: nn.Module) -> list[Slot]:
+    """Return the places of the tensors that may be streamed."""
+    if is_quantized(module):
+        return slots_of(module)
+    return [Slot(name, module._parameters, name) for name, each in module._parameters.items() if each is not None]
+
+
 def slots_in(holder: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterator[Slot]:
     if id(holder) in seen or depth > _DEEPEST:
         return
@@ -90,7 +97,7 @@ def slots_in(holder: Any, prefix: str, seen: set[int], depth: int = 0) -> Iterat
                 yield Slot(f"{prefix}{key}", holder, key)
             value = form.attributes if (form := form_of(value)) else vars(value) if _is_foreign(value) else None
         elif not isinstance(value, dict | list | tuple):
-            value = None if isinstance(value, _OPAQUE) else getattr(value, "__dict__", None)
+            value = getattr(value, "__dict__", None) if _is_foreign(value) and not isinstance(value, _OPAQUE) else None
         if value:
             yield from slots_in(value, f"{prefix}{key}.", seen, depth + 1)
 
@@ -100,8 +107,8 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "__tensor_flatten__")
 
 
-def _is_foreign(tensor: torch.Tensor) -> bool:
-    return not type(tensor).__module__.startswith(__package__)
+def _is_foreign(value: object) -> bool:
+    return not type(value).__module__.startswith(__package__)
 
 
 def is_quantized(module: nn.Module) -> bool:

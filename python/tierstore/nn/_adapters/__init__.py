@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from importlib import import_module
 from typing import Protocol
 
 from torch import nn
@@ -22,9 +23,8 @@ class Adapter(Protocol):
 
 
 def adapters() -> list[Adapter]:
-    """Return the adapters of the libraries that the program has imported."""
-    if "transformers" not in sys.modules:
-        return []
-    from .transformers import hooks
+    """Return the adapters of the libraries that the program has imported, and peft's, which it may import later."""
+    from . import peft
 
-    return [hooks]
+    libraries = [name for name in ("transformers", "diffusers") if name in sys.modules]
+    return [*(import_module(f".{name}.hooks", __package__) for name in libraries), peft]

@@ -95,3 +95,12 @@ def listed(items: Iterable[str], separator: str = ", ", most: int = 5) -> str:
     ordered = sorted(items)
     more = [f"and {len(ordered) - most} more"] if len(ordered) > most else []
     return separator.join([*ordered[:most], *more])
+
+
+def warn_of_unfilled(model: object, names: Collection[str], path: str) -> None:
+    if names:
+        warnings.warn(
+            f"{path} lacks {listed(names)}, which the initialiser of {type(model).__name__} does not fill: "
+            "floats there are NaN, and other values zero, so assign them if the model uses them",
+            stacklevel=2,
+        )

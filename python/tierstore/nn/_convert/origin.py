@@ -14,10 +14,12 @@ import torch
 
 from ... import ChangedError, DamagedError, Group, Model, NotFoundError, Store
 from .recipe import Read, Recipe, is_servable
-from .shelf import Shelf, Shelved, info_of
+from .shelf import Shelf, info_of
 
 
 class Origin(Protocol):
+    shelf: Shelf
+
     def open(self, groups: Sequence[Group]) -> Model:
         """Load the weights in these groups, first making again whatever has been lost."""
 
@@ -32,14 +34,12 @@ class Checkpoint:
         self._store, self._path, self._version = store, path, version
         self._conversions: dict[str, Recipe] = {}
         self.shelf = Shelf(store)
-        self._shelved: dict[str, None] = {}  # the keys of those of its entries that are served
 
     def serve(self, name: str, recipe: Recipe, by_row: bool) -> Recipe:
         """Return a servable recipe for a weight, noting a conversion if it needs one."""
         rows = [recipe.narrow(0, i, i + 1) for i in range(recipe.shape[0])] if by_row else [recipe]
         if all(row and is_servable(row) for row in rows):
-            reads = (read for row in rows if row for read in row.reads() or ())
-            self._shelved |= {read.key: None for read in reads if isinstance(read, Shelved)}
+            self.shelf.serve(name, (read for row in rows if row for read in row.reads() or ()))
             return recipe
         name = f"converted/{name}"
         self._conversions[name] = recipe
@@ -67,15 +67,13 @@ class Checkpoint:
             yield files
 
     def _load(self, groups: Sequence[Group]) -> Model:
-        for key in self._shelved:
-            with self.shelf.entry(key):  # which only loading the model can make again
-                pass
+        shelved = self.shelf.served()
         if not self._conversions:
-            return self._store.load(self._path, groups=groups, published=self._shelved)
+            return self._store.load(self._path, groups=groups, published=shelved)
         digest = hashlib.sha256(repr((self._version, self._conversions)).encode())
         key = f"converted/{digest.hexdigest()[:32]}"
         try:
-            return self._store.load(self._path, groups=groups, published=[*self._shelved, key])
+            return self._store.load(self._path, groups=groups, published=[*shelved, key])
         except (NotFoundError, DamagedError):
             return self._convert(key, groups)
 
@@ -89,7 +87,7 @@ class Checkpoint:
                         draft.write(name, piece.make(files), offset)
                         offset += piece.nbytes
             draft.commit()
-            return self._store.load(self._path, groups=groups, published=[*self._shelved, key])
+            return self._store.load(self._path, groups=groups, published=[*self.shelf.served(), key])
 
     def _check_files(self) -> None:
         with self.files():
@@ -107,12 +105,19 @@ class Published:
         self._key = f"attached/{uuid.uuid4()}" if key is None else key
         self._version: str | None = None
         self._remove: Callable[[], object] = lambda: None
+        self.shelf = Shelf(store)
 
     def close(self) -> None:
+        self.shelf.close()
         self._remove()
 
     def open(self, groups: Sequence[Group] | None = None) -> Model:
         tensors, self._tensors = self._tensors, {}
+        if shelved := self.shelf.served():
+            with self._find(None):
+                model = self._store.find(self._key, groups=groups, published=shelved) or self._find(groups)
+            self.shelf.close()
+            return model
         if not tensors:
             return self._find(groups)
         infos = [info_of(name, tensor) for name, tensor in tensors.items()]

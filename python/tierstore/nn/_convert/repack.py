@@ -16,7 +16,7 @@ from ... import UnsupportedError
 from .._compat import make_subclass, storage_id
 from .._slots import SMALL, Form, Slot, form_of, slots_of
 from .recipe import Recipe
-from .shelf import Shelf, digest, fingerprint
+from .shelf import Shelf
 from .trace import Trace, Traced
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ class Bench:
     """Serves for one piece of work."""
 
     def __init__(self, trace: Trace, shelf: Shelf, device: torch.device) -> None:
-        self._trace, self._shelf, self._device = trace, shelf, device
+        self._trace, self._shelf, self.device = trace, shelf, device
         self._given: list[tuple[Recipe, torch.Tensor]] = []
         self._real: dict[int, tuple[Traced, torch.Tensor]] = {}
 
@@ -40,7 +40,7 @@ class Bench:
             recipe = stored_recipe(tensor)
             values = self._trace.make(recipe)
             self._given.append((recipe, values))  # native code may write to the copy unseen
-            self._real[id(tensor)] = tensor, _like(tensor, values.to(self._device, copy=True))
+            self._real[id(tensor)] = tensor, _like(tensor, values.to(self.device, copy=True))
         return self._real[id(tensor)][1]
 
     def fill(self, module: nn.Module) -> None:
@@ -48,7 +48,7 @@ class Bench:
             if isinstance(slot.tensor, Traced) and isinstance(slot.holder, dict):
                 slot.holder[slot.key] = self.real(slot.tensor)
             elif slot.holder is module._buffers and not slot.tensor.is_meta:
-                slot.holder[slot.key] = slot.tensor.to(self._device)
+                slot.holder[slot.key] = slot.tensor.to(self.device)
 
     def recipe_of(self, values: torch.Tensor) -> Recipe | None:
         """Return the recipe of a tensor that was handed out, if these are its bytes."""
@@ -68,8 +68,7 @@ class Bench:
             elif label or values.nbytes > SMALL:
                 new[places[0].name] = values
         if new:
-            label = label or digest(path, [(name, fingerprint(values)) for name, values in new.items()])
-            recipes |= self._shelf.put(label, new)
+            recipes |= self._shelf.put(label, new) if label else self._shelf.keep(new, path)
         for places, form, _ in weights:
             if recipe := recipes.get(places[0].name):
                 stand_in(places, form, self._trace.tensor(recipe))

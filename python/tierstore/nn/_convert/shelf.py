@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -47,6 +47,18 @@ class Shelf:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._open: dict[str, Model] = {}
+        self._served: dict[str, list[str]] = {}  # for each weight, the keys of the entries that it is read from
+
+    def serve(self, weight: str, reads: Iterable[Read]) -> None:
+        self._served[weight] = [read.key for read in reads if isinstance(read, Shelved)]
+
+    def served(self) -> list[str]:
+        """Return the keys of the entries that a model needs. They must all be there, as only loading makes them."""
+        keys = list(dict.fromkeys(key for keys in self._served.values() for key in keys))
+        for key in keys:
+            with self.entry(key):
+                pass
+        return keys
 
     def close(self) -> None:
         while self._open:
@@ -70,6 +82,10 @@ class Shelf:
             dtype, shape = layout(info)
             found[name.split("/", 2)[2]] = Shelved(shape, dtype, name, key=key, shelf=self)
         return found
+
+    def keep(self, tensors: Mapping[str, torch.Tensor], *facts: object) -> dict[str, Shelved]:
+        """Publish tensors under a digest of their bytes."""
+        return self.put(digest(*facts, [(name, fingerprint(values)) for name, values in tensors.items()]), tensors)
 
     def put(self, label: str, tensors: Mapping[str, torch.Tensor]) -> dict[str, Shelved]:
         """Publish tensors, unless the label has its own already. It must be a digest of all that decides them."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -53,7 +54,7 @@ class Snapshot:
         for container, contents in self._contents:
             if isinstance(container, list):
                 container[:] = contents
-            elif contents or container:
+            elif not _is_unchanged(container, contents):  # a frozen one could not be restored
                 container.clear()
                 container.update(contents)
         for tensor, values in self._values:
@@ -62,6 +63,12 @@ class Snapshot:
                     tensor.copy_(values)
             else:
                 tensor.data = values
+
+
+def _is_unchanged(container: Container, contents: Any) -> bool:
+    if not isinstance(container, dict):
+        return not (container or contents)
+    return list(container) == list(contents) and all(map(operator.is_, container.values(), contents.values()))
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:

@@ -23,6 +23,8 @@ from .repack import stored_recipe
 from .snapshot import containers, entries
 from .trace import Trace, Traced
 
+State = dict[str, torch.Tensor]
+
 
 @dataclass
 class Outcome:
@@ -32,14 +34,15 @@ class Outcome:
     unused: set[str]
 
 
-def load_module(root: nn.Module, trace: Trace, source: str, compute_buffers: Callable[[nn.Module], None]) -> None:
-    """Load a module that no library loads in a way of its own."""
+def load_module(root: nn.Module, trace: Trace, source: str, prepare: Callable[[nn.Module, State], None]) -> None:
+    """Load a module that no library loads in a way of its own. `prepare` may compute buffers, and rename tensors."""
     stand_in(root, trace)
     state = readable(trace, trace.info.tensors)
+    unreadable = trace.info.tensors.keys() - state.keys()
     with torch.no_grad():
-        compute_buffers(root)
+        prepare(root, state)
     outcome = load_state(root, state, source)
-    outcome.unused |= trace.info.tensors.keys() - state.keys()
+    outcome.unused |= unreadable
     for name in outcome.missing & outcome.unused:
         trace.read(name)  # raises, and says why it was not readable
     for name, buffer in root.named_buffers(remove_duplicate=False):

@@ -31,8 +31,9 @@ _MOST_STEPS = 32
 class Trace:
     """The loading of one checkpoint."""
 
-    def __init__(self, files: Model) -> None:
+    def __init__(self, files: Model, device: str = "cpu") -> None:
         self.info = files.info
+        self.device = torch.device(device)  # where its tensors claim to be. Moving one off "meta" gives its values
         self.open: Callable[[], AbstractContextManager[Model]] = lambda: nullcontext(files)
         self.recording = True
         # A weight keeps the checkpoint's values whatever an initialiser writes to it.
@@ -74,7 +75,7 @@ class Traced(torch.Tensor):
     def __new__(cls, trace: Trace, memory: _Memory, like: torch.Tensor, views: tuple[Step, ...] = ()) -> Traced:
         with torch.inference_mode(False):
             self: Traced = make_wrapper_subclass(
-                cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=torch.device("cpu")
+                cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=trace.device
             )
         return self
 
@@ -141,7 +142,8 @@ class Traced(torch.Tensor):
         if func is aten.equal.default and all(isinstance(arg, Traced) for arg in args):
             with trace.open() as files:
                 return equal(args[0].recipe, args[1].recipe, files)
-        if trace.recording and not targets and (made := _record(func, args, kwargs, tensors)):
+        leaves_meta = trace.device.type == "meta" and kwargs.get("device", trace.device) != trace.device
+        if trace.recording and not targets and not leaves_meta and (made := _record(func, args, kwargs, tensors)):
             return tree_map_only(Recipe, trace.tensor, made)
         return _run(func, args, kwargs, [])
 

@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
 
+from ... import UnsupportedError
 from .guards import Override
-from .lender import Lender, T
+from .lender import T
+from .placeholder import Placeholder
+from .rewriting import rewriting
 from .streamer import Streamer
 from .swap import Binding
+from .weight import outside_inference_mode
 
 
 class Controls(Override):
-    def __init__(self, lender: Lender, streamer: Streamer, bindings: Iterable[Binding], owns_store: bool) -> None:
-        self._lender, self._streamer, self._owns_store = lender, streamer, owns_store
-        self._bindings = {id(binding.placeholder): binding for binding in bindings}
+    def __init__(self, streamer: Streamer, bindings: Iterable[Binding], owns_store: bool) -> None:
+        self._lender, self._streamer, self._owns_store = streamer.lender, streamer, owns_store
+        self._bindings = {binding.weight: binding for binding in bindings}
+
+    @staticmethod
+    def of(module: nn.Module) -> Controls | None:
+        return vars(module).get("_tierstore")
+
+    def claim(self, module: nn.Module) -> None:
+        """Note that a module has streamed weights in or under it."""
+        vars(module)["_tierstore"] = self
 
     def keep_resident(self) -> AbstractContextManager[None]:
         """Let the calls in a block share one lease, if the model fits and no other can be waiting for the room."""
@@ -48,8 +61,7 @@ class Controls(Override):
     def writable(self, modules: Iterable[nn.Module]) -> Iterator[None]:
         """Make the modules' weights ordinary parameters, wherever they are tied. Those that change stay so."""
         with self._lender.lock:
-            keys = {id(parameter) for module in modules for parameter in module.parameters()}
-            bindings = [self._bindings[key] for key in keys & self._bindings.keys()]
+            bindings = self._bindings_in(modules)
             with torch.inference_mode(False):
                 copies = [(binding, copy.deepcopy(binding.placeholder)) for binding in bindings]
             try:
@@ -60,3 +72,38 @@ class Controls(Override):
                 for binding, ordinary in copies:
                     if ordinary.shape == binding.placeholder.shape and torch.equal(ordinary, binding.placeholder):
                         binding.replace(ordinary, binding.placeholder)
+
+    def rewrite(self, module: nn.Module, work: Callable[[], T]) -> T:
+        """Do some work that changes a module's weights for good."""
+        if self.graphs:
+            raise UnsupportedError(
+                "changing the weights of a model that was loaded with graphs=True is not supported: "
+                "change one that was loaded without, save it, and load that"
+            )
+
+        def run() -> T:
+            with outside_inference_mode(), torch.no_grad(), rewriting(module, self._streamer, self._bindings):
+                return work()
+
+        return self._streamer.alone(run)
+
+    def widen(self, module: nn.Module, dtype: torch.dtype) -> None:
+        """Have operators see a module's weights in a dtype, where that holds all their values. None is read now."""
+        for binding in self._bindings_in([module]):
+            own = binding.weight.dtype
+            if own.is_floating_point and torch.promote_types(own, dtype) == dtype:
+                placeholder: Any = binding.placeholder
+                shown = placeholder if own == dtype else placeholder.widened(dtype)
+                for parameters, name in binding.slots:
+                    if isinstance(parameters.get(name), Placeholder):
+                        parameters[name] = shown
+
+    def files(self) -> Sequence[str]:
+        return self._lender.model.info.files
+
+    def exceeds_ram(self) -> bool:
+        return bool(self._streamer.nbytes > self._lender.store.stats()["ram_budget_bytes"])
+
+    def _bindings_in(self, modules: Iterable[nn.Module]) -> list[Binding]:
+        weights = (p.weight for module in modules for p in module.parameters() if isinstance(p, Placeholder))
+        return [self._bindings[weight] for weight in dict.fromkeys(weights) if weight in self._bindings]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,7 +12,9 @@ import torch
 from torch import nn
 
 from ... import UnsupportedError
+from .caller import caller
 from .placeholder import Placeholder
+from .saving import save_to_state_dict
 from .training import no_training
 
 
@@ -21,10 +24,13 @@ class Override:
     """
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise UnsupportedError(
-            "pickling or copying a module with streamed weights is not supported: "
-            "load it again, or save its state_dict()"
-        )
+        raise _no_copies()
+
+
+def _no_copies() -> UnsupportedError:
+    return UnsupportedError(
+        "pickling or copying a module with streamed weights is not supported: load it again, or save its state_dict()"
+    )
 
 
 class Method(Override):
@@ -44,8 +50,9 @@ def guard(root: nn.Module) -> None:
             continue
         methods: dict[str, Callable[..., Any]] = {
             "train": _train,
-            "_apply": _apply,
-            "_save_to_state_dict": _save_to_state_dict,
+            "_apply": apply_if_unchanged,
+            "_save_to_state_dict": save_to_state_dict,
+            "__deepcopy__": _deepcopy,
         }
         if isinstance(module, nn.RNNBase):
             methods["flatten_parameters"] = lambda _: None  # cuDNN would move the weights
@@ -62,7 +69,9 @@ def _train(module: nn.Module, mode: bool = True) -> nn.Module:
     return type(module).train(module, mode)
 
 
-def _apply(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+def apply_if_unchanged(
+    module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any
+) -> Any:
     """Let `to` and its like through only where they would change nothing."""
     kinds = {(p.dtype, p.device) for p in _tensors(module) if isinstance(p, Placeholder) or "weight_name" in vars(p)}
     for dtype, device in kinds:
@@ -75,15 +84,10 @@ def _apply(module: nn.Module, change: Callable[[torch.Tensor], torch.Tensor], *a
     return type(module)._apply(module, change, *args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def _save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-    """Save copies on the CPU, since the device may not hold them all. Tied weights share one."""
-    own: dict[str, Any] = {}
-    type(module)._save_to_state_dict(module, own, prefix, keep_vars)
-    for key, value in own.items():
-        if isinstance(value, Placeholder) and not keep_vars:
-            earlier_key, earlier = value.weight.saved_as
-            copy = earlier()
-            if copy is None or saved.get(earlier_key) is not copy:
-                copy = value.cpu()
-            value.weight.saved_as, value = (key, weakref.ref(copy)), copy
-        saved[key] = value
+def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """peft trains, or loads over, a copy of some modules. It gets an ordinary one."""
+    if caller() != "peft":
+        raise _no_copies()
+    twin = memo[id(module)] = type(module).__new__(type(module))
+    vars(twin).update(copy.deepcopy({k: v for k, v in vars(module).items() if not isinstance(v, Override)}, memo))
+    return twin

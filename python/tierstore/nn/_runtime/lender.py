@@ -6,7 +6,7 @@ import contextlib
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -43,14 +43,15 @@ class Lender:
         self.misuses = 0  # how many calls have kept a weight, written to one, or asked the store for other room
         self.out_of_turn = 0  # how often a placeholder was read in a schedule's pass
         self.on_read: Callable[[Weight], None] | None = None
+        self.share: Callable[[int], int] | None = None  # its part of a budget, if others run between its calls
         self._origin = origin
-        self._layout: tuple[Plan, Sequence[Group]] = (Plan(), ())
+        self._layout: tuple[Plan, Callable[[], Sequence[Group]]] = (Plan(), list)
         self._selections: dict[Sequence[str], Selection] = {}
         self._prepared: weakref.WeakSet[Unit] = weakref.WeakSet()  # the units that keep a swap
         # The last is in use. Any before it wait for their leases to end.
         self._models: list[Model] = []
         self._stale = False  # whether the model's memory was written to, or its loading was cut short
-        self._closed = False
+        self.is_closed = False
 
     @property
     def model(self) -> Model:
@@ -61,10 +62,22 @@ class Lender:
         self.last_budget = self.store._top_budget()
         return self.last_budget
 
+    def part_of(self, budget: int) -> int:
+        return self.share(budget) if self.share else budget
+
+    def amend(self, values: Mapping[Weight, torch.Tensor]) -> None:
+        """Give weights other values, as they lie in memory. The model is loaded again when it is next needed."""
+        shelf = self._origin.shelf
+        reads = shelf.keep({weight.name: tensor for weight, tensor in values.items()})
+        self._stale = True
+        for weight in values:
+            shelf.serve(weight.name, [reads[weight.name]])
+            weight.recipe, weight.loan = reads[weight.name], None
+
     def close(self) -> None:
         for model in self._models:
             model.unload()
-        self._closed = True
+        self.is_closed = True
         self._origin.close()
 
     def abandon(self) -> None:
@@ -73,11 +86,11 @@ class Lender:
             model.__exit__()
         self.close()
 
-    def open(self, plan: Plan, experts: Sequence[Group]) -> None:
+    def open(self, plan: Plan, experts: Callable[[], Sequence[Group]]) -> None:
         """Load the model in the plan's groups and the experts'."""
-        if self._closed:
+        if self.is_closed:
             raise ClosedError("the module's weights were closed: load it again")
-        model = self._origin.open([*plan.groups(), *experts])
+        model = self._origin.open([*plan.groups(), *experts()])
         self._stale = True
         self._layout = (plan, experts)
         self._models.append(model)
@@ -208,12 +221,17 @@ class Lender:
 
     def copy(self, weight: Weight, device: torch.device) -> torch.Tensor:
         """Read a weight from its files into memory of its own."""
+        return weight.arranged(self.copy_as_stored(weight, device))
+
+    def copy_as_stored(self, weight: Weight, device: torch.device) -> torch.Tensor:
         tensor = torch.empty(weight.shape, dtype=weight.dtype, device=device)
         reads = weight.reads()
+        if reads[0].tensor not in self.model.info.tensors:  # it has been amended
+            self._refresh()
         runs = tensor.view(-1).split_with_sizes([read.nbytes // weight.dtype.itemsize for read in reads])
         targets = [(read.part, run.view(read.shape)) for read, run in zip(reads, runs, strict=True)]
         self.despite_damage(lambda: self.model.copy(targets))
-        return weight.arranged(tensor)
+        return tensor
 
     def despite_damage(self, work: Callable[[], T]) -> T:
         """Do some work that reads `model`, and again after rebuilding a damaged entry if one is in the way."""

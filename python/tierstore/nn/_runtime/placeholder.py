@@ -11,6 +11,7 @@ import torch
 from ... import UnsupportedError
 from .._compat import disabled_torch_function, make_wrapper_subclass, storage_id, tree_leaves, tree_map_only
 from .._writes import written_by
+from .caller import caller
 from .lender import Lender
 from .training import no_training
 from .weight import Weight, outside_inference_mode, shares, written
@@ -80,7 +81,7 @@ class Placeholder(torch.Tensor):
         def values(placeholder: Placeholder) -> torch.Tensor:
             tensor = placeholder.lender.read(placeholder.weight)
             memory.add(storage_id(tensor))
-            return placeholder._through_views(tensor)
+            return placeholder.through_views(tensor)
 
         def own(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.clone() if shares(tensor, memory) else tensor
@@ -95,14 +96,14 @@ class Placeholder(torch.Tensor):
         def nth(index: int) -> View:
             return lambda tensor: func(tensor, *args, **kwargs)[index]
 
-        result = func(self._through_views(self.weight.meta()), *args, **kwargs)
+        result = func(self.through_views(self.weight.meta()), *args, **kwargs)
         if func is torch.ops.aten.detach.default:
             return placeholder(result, torch.detach)
         if isinstance(result, torch.Tensor):
             return placeholder(result, lambda tensor: func(tensor, *args, **kwargs))
         return [placeholder(like, nth(index)) for index, like in enumerate(result)]
 
-    def _through_views(self, tensor: torch.Tensor) -> torch.Tensor:
+    def through_views(self, tensor: torch.Tensor) -> torch.Tensor:
         for view in self.views:
             tensor = view(tensor)
         return tensor
@@ -110,7 +111,7 @@ class Placeholder(torch.Tensor):
     def cpu(self, memory_format: torch.memory_format = torch.preserve_format) -> torch.Tensor:
         """Return the values in memory of their own, read from the files."""
         tensor = self.lender.scoped(self.lender.copy, self.weight, torch.device("cpu"))
-        return self._through_views(tensor).to(memory_format=memory_format)
+        return self.through_views(tensor).to(memory_format=memory_format)
 
     @property
     def data(self) -> torch.Tensor:
@@ -120,6 +121,13 @@ class Placeholder(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if not (isinstance(value, Placeholder) and (value.weight, value._changes()) == (self.weight, self._changes())):
             raise written(self.weight.name)
+
+    def widened(self, dtype: torch.dtype) -> torch.nn.Parameter:
+        """Return a parameter that is this one, cast for each operator that reads it."""
+        wide: Any = self._like(self.weight.meta().to(dtype), self.lender, self.weight, (lambda t: t.to(dtype),))
+        wide._is_param = True
+        parameter: torch.nn.Parameter = wide.requires_grad_(self.requires_grad)
+        return parameter
 
     def _changes(self) -> list[View]:
         return [view for view in self.views if view is not torch.detach]
@@ -139,7 +147,9 @@ class Placeholder(torch.Tensor):
         if name == "requires_grad" and not self.views:
             self.weight.set_requires_grad(value)
 
-    def data_ptr(self) -> NoReturn:
+    def data_ptr(self) -> int:
+        if caller() == "peft":  # which compares them, to find tied weights
+            return id(self.weight)
         raise UnsupportedError(f"{self.weight.name} has no address outside its module's forward: use a clone() of it")
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -39,6 +39,8 @@ class Scheduler:
 
     For graphs, it makes one that stays from the first pass. Once that has been captured it is never
     replaced: a call that it does not suit puts it to sleep, runs under leases, and wakes it.
+
+    For a module that `loops`, it makes one from the first pass that stays until it is told to `rest`.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Scheduler:
     ) -> None:
         self._lender, self._root, self._bindings, self._graphs = lender, root, bindings, graphs
         self._experts = experts
+        self.loops = False
         self.turns: Turns | None = None
         self.observer: Observer | None = None  # of the call in progress
         self.is_steady = False  # whether the last call took the steps as they come
@@ -58,6 +61,10 @@ class Scheduler:
     @property
     def in_pass(self) -> bool:
         return self._pass is not None and self._lender.depth() > 0
+
+    @property
+    def _yields(self) -> bool:
+        return not (self._graphs or self.loops)
 
     def prepare(self) -> None:
         """Make, wake or drop the schedule, ahead of an outermost call."""
@@ -73,7 +80,7 @@ class Scheduler:
             self._captured = True
         elif self._graphs and self.turns and not (self.is_steady or self._captured or self._pause):
             self.drop()
-        elif self._graphs:
+        elif self._graphs or self._asleep:
             self.wake()
         elif self._repeated and self._last:
             try:
@@ -209,10 +216,10 @@ class Scheduler:
             self._make(pattern)
         elif (
             (pattern.steps or (self._experts and pattern.resident))
-            and pattern == self._last
+            and (self.loops or pattern == self._last)
             and lender.misuses == misuses
         ):
-            self._repeated = True
+            self._last, self._repeated = pattern, True
         else:
             self._last, self._looks = pattern, self._looks + 1
             if self._looks >= _LOOKS:
@@ -221,7 +228,7 @@ class Scheduler:
 
     def _make(self, pattern: Pattern) -> None:
         self._repeated, self._served = False, 0
-        lender, yields = self._lender, not self._graphs
+        lender, yields = self._lender, self._yields
         lender.plan()  # loads the model again, if that is due
         try:
             self.turns = lender.despite_damage(lambda: Turns(lender, pattern, self._bindings, self._experts, yields))
@@ -244,8 +251,23 @@ class Scheduler:
             raise LeasedError("the module is inside a call, which holds its weights: do this after the call")
         if self.turns:
             self.turns.close()
-            self.turns = None
+            self.turns, self._asleep = None, False
             self._back_off()
+
+    def forget(self) -> None:
+        """Drop the schedule for no fault of its own, so that the next is made with no pause."""
+        self.drop()
+        self._last, self._repeated, self._pause = None, False, 0
+
+    def rest(self, keep_ram: bool) -> None:
+        """Give back the VRAM of a loop's schedule, until the next call."""
+        if self.turns is None or not self.loops or self.in_pass:
+            return
+        if not keep_ram:
+            self.forget()
+        elif not self._asleep:
+            self._asleep = True
+            self.turns.sleep("ram")
 
     def sleep(self, to: Literal["ram", "nvme"]) -> None:
         if not self._graphs:
@@ -258,12 +280,12 @@ class Scheduler:
 
     def wake(self) -> None:
         """Wake the schedule, or drop one that has made way, or that cannot come back and no graph needs."""
-        if self.turns is None or self.in_pass or (self._graphs and not self._asleep):
+        if self.turns is None or self.in_pass or not (self._yields or self._asleep):
             return
         try:
             self.turns.wake()
             self._asleep = False
-        except (ClosedError, TooLargeError, DamagedError):
-            if self._captured:
+        except (ClosedError, TooLargeError, DamagedError, BusyError) as error:
+            if self._captured or (self._graphs and isinstance(error, BusyError)):
                 raise
             self.drop()

@@ -6,17 +6,17 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Protocol
 
 import torch
 from torch import nn
 
-from ... import TooLargeError, UnsupportedError
+from ... import BusyError, TooLargeError, UnsupportedError
 from .._compat import forbid_access, tree_map_only
 from .cleanup import ensure
 from .guards import Override
 from .hold import Hold
-from .lender import Lender
+from .lender import NO_ROOM, Lender, T
 from .mixture.layers import Layers
 from .plan import Node, Plan, make_plan
 from .resident import Resident
@@ -24,6 +24,16 @@ from .scheduler import Scheduler
 from .swap import Binding, Unit
 from .training import bar_backward
 from .weight import Weight
+
+
+class Seat(Protocol):
+    """A module's place in a pipeline."""
+
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Do an outermost call."""
+
+    def pause(self) -> None:
+        """End what the pipeline does in the background."""
 
 
 class Streamer:
@@ -35,9 +45,10 @@ class Streamer:
     def __init__(
         self, lender: Lender, root: Node, bindings: Mapping[Weight, Binding], experts: Layers, graphs: bool
     ) -> None:
-        self._lender, self._root, self._bindings, self._experts = lender, root, bindings, experts
-        self._nbytes = sum(weight.nbytes for weight in bindings)
+        self.lender, self._root, self._bindings, self._experts = lender, root, bindings, experts
+        self.nbytes = sum(weight.nbytes for weight in bindings)
         self._dense_bytes = root.nbytes
+        self.seat: Seat | None = None
         self._running = False
         self._fits = False  # whether the last call leased the whole model at once
         self._plan = Plan()  # the one that is installed
@@ -45,10 +56,9 @@ class Streamer:
         self._hooked: set[Node] = set()
         self._whole = Unit((), [])
         self.budget = self._planned_for = lender.budget()
-        self._expert_groups = experts.groups()
-        lender.open(make_plan(root, self.budget), self._expert_groups)
+        lender.open(make_plan(root, self.budget), self._experts.groups)
         if lender.model.least_budget > self.budget:
-            lender.open(make_plan(root, 0), self._expert_groups)
+            lender.open(make_plan(root, 0), self._experts.groups)
         if lender.model.least_budget > self.budget:
             self._refuse_budget()
 
@@ -63,18 +73,18 @@ class Streamer:
     def _make_resident(self) -> Resident | None:
         if forbid_access is None:
             raise UnsupportedError(f"graphs=True needs a CUDA build of PyTorch 2.6 or later, not {torch.__version__}")
-        if not self._experts.can_lie_whole() and self._lender.store.device != "none":
+        if not self._experts.can_lie_whole() and self.lender.store.device != "none":
             return None
         try:
-            return self._lender.despite_damage(lambda: Resident(self._lender, self._bindings.values()))
+            return self.lender.despite_damage(lambda: Resident(self.lender, self._bindings.values()))
         except TooLargeError:
-            if self._lender.store.device == "none":
+            if self.lender.store.device == "none":
                 raise
             return None
 
     def install(self) -> None:
         """Take over the calls of the plan's modules."""
-        plan = self._lender.plan()
+        plan = self.lender.plan()
         self._units = {**dict.fromkeys(plan.above), **{node: self._unit(node.weights) for node in plan.units}}
         self._whole = self._unit(self._root.weights, is_whole=True)
         self._plan = plan
@@ -91,9 +101,15 @@ class Streamer:
                 vars(module).pop("_call_impl", None)
         for node in wanted:
             if (module := node.module()) is not None and getattr(module._call_impl, "node", None) is not node:
-                vars(module)["_call_impl"] = _Call(module, self._lender, self, node)
+                vars(module)["_call_impl"] = _Call(module, self.lender, self, node)
         self._hooked = wanted
         self._experts.hook(bool(wanted))
+
+    def alone(self, work: Callable[..., T], *args: Any) -> T:
+        """Do some work while nothing else uses the weights."""
+        if self.seat:
+            self.seat.pause()
+        return self.lender.scoped(work, *args)
 
     def sleep(self, to: Literal["ram", "nvme"]) -> None:
         if self.resident:
@@ -103,7 +119,7 @@ class Streamer:
         if self.scheduler:
             self.scheduler.sleep(to)
         if not (self.scheduler and self.scheduler.turns):
-            self._lender.model.sleep(to)
+            self.lender.model.sleep(to)
 
     def wake(self) -> None:
         if self.resident:
@@ -113,7 +129,11 @@ class Streamer:
         if self.scheduler:
             self.scheduler.wake()
         if not (self.scheduler and self.scheduler.turns):
-            self._lender.model.wake()
+            self.lender.model.wake()
+
+    def amend(self, values: Mapping[Weight, torch.Tensor]) -> None:
+        self.lender.amend(values)
+        self._experts.follow_recipes()
 
     def close(self) -> None:
         if self.resident:
@@ -126,18 +146,21 @@ class Streamer:
 
     def call(self, module: nn.Module, node: Node, args: Any, kwargs: Any) -> Any:
         work = partial(type(module)._call_impl, module, *args, **kwargs)
-        if self._running and self._lender.is_entered():
+        if self._running and self.lender.is_entered():
             return self._run(node, work)
         if self.resident:
-            self._lender.scoped(self.wake)
+            self.lender.scoped(self.wake)
             return work()
-        output = self._lender.scoped(self._run_without_grad, node, work)
+        if self.seat:
+            output = self.seat.run(partial(self.lender.scoped, self._run_without_grad, node, work))
+        else:
+            output = self.lender.scoped(self._run_without_grad, node, work)
         return tree_map_only(torch.Tensor, bar_backward, output) if torch.is_grad_enabled() else output
 
     @contextlib.contextmanager
     def keep_resident(self) -> Iterator[None]:
         """Let the calls in a block share one lease, if the last call found that the model fits."""
-        lender = self._lender
+        lender = self.lender
         if not self._fits or self._experts or lender.is_entered():
             yield
             return
@@ -171,7 +194,7 @@ class Streamer:
         return ensure(run, leave)
 
     def _run_outermost(self, node: Node, work: Callable[[], Any]) -> Any:
-        lender, scheduler = self._lender, None if self._lender.depth() else self.scheduler
+        lender, scheduler = self.lender, None if self.lender.depth() else self.scheduler
         if self._plan is not lender.plan():  # a change of plan was cut short
             self.install()
         if scheduler and (self._experts or not self._fits):
@@ -184,7 +207,8 @@ class Streamer:
             self.budget = lender.budget()
         # Even if a mixture fits, its leases wait for the device in every layer.
         looks = bool(scheduler and self._experts and scheduler.wants_to_look())
-        fits = self._nbytes <= self.budget or (self._experts and self._dense_bytes <= self.budget // 2)
+        room = lender.part_of(self.budget)
+        fits = self.nbytes <= room or (self._experts and self._dense_bytes <= room // 2)
         may_fit = self._whole.groups and fits and not (self.graphs or looks)
         hold = self._hold_whole() if may_fit else None
         self._fits = hold is not None
@@ -195,20 +219,22 @@ class Streamer:
             self._follow_budget()
         if scheduler and (looks or (not self._experts and scheduler.wants_to_look())):
             self._hook(self._root.walk())
-            return scheduler.look(partial(self._run, node, work), self.budget)
+            return scheduler.look(partial(self._run, node, work), lender.part_of(self.budget))
         if len(self._hooked) > len(self._units):
             self._hook(self._units)
         return self._run(node, work)
 
     def _hold_whole(self) -> Hold | None:
         try:
-            return self._lender.hold(self._whole.groups)
-        except TooLargeError:
-            self.budget = self._lender.budget()
+            return self.lender.hold(self._whole.groups)
+        except NO_ROOM as error:
+            if isinstance(error, BusyError) and not self.lender.share:
+                raise
+            self.budget = self.lender.budget()
             return None
 
     def _run(self, node: Node, work: Callable[[], Any]) -> Any:
-        lender, scheduler = self._lender, self.scheduler
+        lender, scheduler = self.lender, self.scheduler
         if scheduler and scheduler.in_pass:
             done, output = scheduler.take_turn(node, work, self._units.get(node) is not None)
             if done:
@@ -239,15 +265,15 @@ class Streamer:
         if self.budget >= self._planned_for:
             return
         largest = max((node.nbytes for node in self._plan.units if node.children), default=0)
-        if largest > self.budget // 2 or (largest and self._lender.model.least_budget > self.budget):
-            self._lender.open(make_plan(self._root, min(self.budget, largest)), self._expert_groups)
+        if largest > self.budget // 2 or (largest and self.lender.model.least_budget > self.budget):
+            self.lender.open(make_plan(self._root, min(self.budget, largest)), self._experts.groups)
             self.install()
         self._planned_for = self.budget
 
     def _refuse_budget(self) -> NoReturn:
-        model = self._lender.model
+        model = self.lender.model
         largest = max(model.info.groups, key=lambda group: group.nbytes)
-        option = "ram" if self._lender.store.device == "none" else "vram"
+        option = "ram" if self.lender.store.device == "none" else "vram"
         enough = model.least_budget * (2 if self._experts else 1)  # an expert is held beside its router
         raise TooLargeError(
             f"a budget of {self.budget} bytes is too small for the largest weights, those of {largest.name}: "

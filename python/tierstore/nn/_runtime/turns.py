@@ -70,13 +70,13 @@ class Turns:
     def _open(self, bindings: Mapping[Weight, Binding], yields: bool) -> list[Weight]:
         """Make the schedule, and a table unless all experts fit. Return the weights that are always in place."""
         lender, pattern, experts = self._lender, self.pattern, self._experts
-        budget, resident = lender.budget(), [*pattern.resident]
+        budget, resident = lender.part_of(lender.budget()), [*pattern.resident]
         if experts and sum(weight.nbytes for weight in bindings) <= budget and experts.can_lie_whole():
             with contextlib.suppress(TooLargeError):
                 whole = resident + experts.weights
                 self._schedule, self._addresses = make_schedule(lender.model, pattern.steps, whole, yields=yields)
                 return whole
-        limit = budget - experts.room_to_leave(budget) if experts else None
+        limit = budget - experts.room_to_leave(budget) if experts else budget if lender.share else None
         self._schedule, self._addresses = make_schedule(
             lender.model, pattern.steps, resident, yields=yields, vram=limit
         )

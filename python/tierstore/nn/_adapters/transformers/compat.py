@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import inspect
 import pkgutil
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -124,25 +122,3 @@ def find_file(repository: str, file: str, **options: Any) -> str | None:
     from transformers.utils.hub import cached_file
 
     return cached_file(repository, file, _raise_exceptions_for_missing_entries=False, **options)
-
-
-_replacing = threading.RLock()
-
-
-@contextlib.contextmanager
-def replacing(name: str, function: Callable[..., Any]) -> Iterator[None]:
-    """Have this thread's calls of a library's function go to another, which is passed the original first."""
-    owner, thread = importlib.import_module(name.partition(":")[0]), threading.get_ident()
-    with _replacing:
-        if (original := getattr(owner, attribute := name.partition(":")[2], None)) is None:
-            raise UnsupportedError(f"{owner.__name__} lacks {attribute}, which tierstore needs: upgrade tierstore")
-
-        def either(*args: Any, **kwargs: Any) -> Any:
-            is_ours = threading.get_ident() == thread
-            return function(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
-
-        setattr(owner, attribute, either)
-        try:
-            yield
-        finally:
-            setattr(owner, attribute, original)

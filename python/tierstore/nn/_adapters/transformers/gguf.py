@@ -13,7 +13,7 @@ from ...._torch import layout
 from ..._convert.recipe import Read
 from ..._convert.shelf import Shelf, digest
 from ..._convert.trace import Trace, Traced
-from . import compat
+from ..patching import replacing
 from .quantizers import versions
 
 _MODULE = "transformers.modeling_gguf_pytorch_utils"
@@ -29,8 +29,7 @@ def as_stored(trace: Trace, name: str) -> Traced:
 
 def dequantized(trace: Trace, shelf: Shelf, read: Callable[[], Any], *facts: object) -> dict[str, torch.Tensor]:
     """Return the tensors that `read` makes, from the cache folder. It runs only if they are not all there."""
-    labels = (digest(trace.info.version, versions(), facts, number) for number in itertools.count())
-    search, labels = itertools.tee(labels)
+    search, labels = itertools.tee(digest(trace.info.version, versions(), facts, n) for n in itertools.count())
     found: dict[str, torch.Tensor] = {}
     while entry := shelf.get(next(search)):
         found |= {name: trace.tensor(recipe) for name, recipe in entry.items()}
@@ -41,7 +40,7 @@ def dequantized(trace: Trace, shelf: Shelf, read: Callable[[], Any], *facts: obj
         if ready := {name: t for name, t in tensors.items() if not isinstance(t, Traced) and not keeps(t)}:
             tensors |= {name: trace.tensor(recipe) for name, recipe in shelf.put(next(labels), ready).items()}
 
-    with compat.replacing(f"{_MODULE}:get_gguf_hf_weights_map", functools.partial(_watch, shelve)):
+    with replacing(f"{_MODULE}:get_gguf_hf_weights_map", functools.partial(_watch, shelve)):
         tensors: dict[str, torch.Tensor] = read()["tensors"]
     shelve(tensors, lambda _: False)
     if all(isinstance(tensor, Traced) and isinstance(tensor.recipe, Read) for tensor in tensors.values()):

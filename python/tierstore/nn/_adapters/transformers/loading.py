@@ -17,13 +17,14 @@ from torch import nn
 from .... import ChangedError, Store
 from ...._torch import torch_device
 from ..._compat import write_count
-from ..._convert.fit import listed, misshapen, refuse_modifiers, unbound, uncomputed, warn_of_unused
+from ..._convert.fit import misshapen, refuse_modifiers, unbound, uncomputed, warn_of_unfilled, warn_of_unused
 from ..._convert.origin import Checkpoint
 from ..._convert.recipe import Cast
 from ..._convert.snapshot import Snapshot
 from ..._convert.state import assign, is_blank, load_state, named_tensors, ordinary, readable, stand_in, warn_of_missing
 from ..._convert.trace import Trace, Traced
 from ..._slots import is_quantized
+from ..patching import replacing
 from . import compat, gguf
 from .quantizers import Quantizing
 from .repository import check_shards, refuse_quantized
@@ -44,7 +45,7 @@ class Loading:
         """Return what `cls.from_pretrained` does, but loaded from here."""
         with self._postprocessing:
             if options.get("gguf_file"):
-                self._postprocessing.enter_context(compat.replacing(gguf.READER, self._read_gguf))
+                self._postprocessing.enter_context(replacing(gguf.READER, self._read_gguf))
             result = compat.loading_through(cls, self._load, self._finalize).from_pretrained(folder, **options)
         if self._quantizing:
             self._quantizing.finish(self._path)
@@ -98,15 +99,17 @@ class Loading:
 
     def _finalize(self, model: Any, load_config: Any, report: Any) -> Any:
         report, unfilled = _finalize(model, self._open(), replace(load_config, device_map=None), report, self._path)
-        _warn_of_unfilled(model, unfilled, self._path)
+        warn_of_unfilled(model, unfilled, self._path)
         if self._quantizing:
             self._postprocessing.enter_context(self._quantizing.postprocessing())
         return report
 
 
-def owns(module: nn.Module) -> bool:
+def owns(module: object) -> bool:
+    """Tell one of transformers' models, or its class."""
     transformers = sys.modules.get("transformers")
-    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
+    cls = module if isinstance(module, type) else type(module)
+    return transformers is not None and issubclass(cls, transformers.PreTrainedModel)
 
 
 def decompress(root: nn.Module) -> None:
@@ -156,7 +159,7 @@ def load_built(model: Any, trace: Trace, path: str) -> None:
     unfilled -= own.keys()
     if buffers := {name for name in unfilled if not isinstance(tensors.get(name), nn.Parameter)}:
         raise uncomputed(buffers)
-    _warn_of_unfilled(model, unfilled, path)
+    warn_of_unfilled(model, unfilled, path)
 
 
 @dataclass
@@ -262,12 +265,3 @@ def _mark(tensor: torch.Tensor) -> Callable[[], bool]:
         return lambda: bool(tensor.isnan().all())
     version = write_count(tensor.detach().zero_())
     return lambda: write_count(tensor) == version and not tensor.any()
-
-
-def _warn_of_unfilled(model: nn.Module, names: Collection[str], path: str) -> None:
-    if names:
-        warnings.warn(
-            f"{path} lacks {listed(names)}, which the initialiser of {type(model).__name__} does not fill: "
-            "floats there are NaN, and other values zero, so assign them if the model uses them",
-            stacklevel=2,
-        )

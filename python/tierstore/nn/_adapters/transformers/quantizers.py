@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .... import Error, UnsupportedError
+from .... import Error
 from ..._compat import tree_leaves, tree_map_only
-from ..._convert.rehearsal import kind_of, rehearse
+from ..._convert.quantized import first_calls, post_init_by_module
 from ..._convert.repack import Bench, stored_recipe
 from ..._convert.shelf import Shelf, digest
 from ..._convert.trace import Trace, Traced
-from ..._slots import SMALL, is_quantized, slots_in, slots_of
-from . import compat
+from ..._slots import SMALL, slots_in, slots_of
+from ..patching import replacing
 
 # These only compute. What they make is found again by their inputs, and others run at every load.
 _PURE = re.compile("Dequantize|Decompress")
@@ -35,11 +35,6 @@ def versions() -> list[str | None]:
         return None
 
     return [version(name) for name in _LIBRARIES]
-
-
-def cannot_run(name: str, method: object, why: object) -> UnsupportedError:
-    method = getattr(method, "value", method)
-    return UnsupportedError(f"{name} is quantized with {method}, which cannot run here: {why}")
 
 
 class Quantizing:
@@ -123,24 +118,16 @@ class Quantizing:
     def postprocessing(self) -> Iterator[None]:
         """Be ready for the steps that a quantizer takes on all layers, once they are loaded."""
         paths = {module: path for path, module in self._model.named_modules()}
-        waiting = [module for module in paths if hasattr(module, "post_init") and is_quantized(module)]
-
-        def post_init(module: Any, *args: Any, **kwargs: Any) -> Any:
-            step = functools.partial(type(module).post_init, module, *args, **kwargs)
-            return self._bench().work(paths[module], module, step)
 
         def decompress(original: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
             self._decompress(paths[module], module, functools.partial(original, module, *args, **kwargs))
 
-        with contextlib.ExitStack() as undo:
-            for module in waiting:
-                vars(module)["post_init"] = functools.partial(post_init, module)
-                undo.callback(vars(module).pop, "post_init", None)
+        with post_init_by_module(self._model, self._bench), contextlib.ExitStack() as undo:
             if compressor := getattr(self._config.hf_quantizer, "compressor", None):
                 home = sys.modules[type(compressor).__module__]
-                undo.enter_context(compat.replacing(f"{home.__name__}:decompress_module", decompress))
+                undo.enter_context(replacing(f"{home.__name__}:decompress_module", decompress))
                 if hasattr(home, "from_accelerate"):  # which would have the library place the weights
-                    undo.enter_context(compat.replacing(f"{home.__name__}:from_accelerate", lambda *_: None))
+                    undo.enter_context(replacing(f"{home.__name__}:from_accelerate", lambda *_: None))
             yield
             if compressor and hasattr(self._model, "ct_decompress_hook"):  # which the first call would run
                 compressor.decompress_model(self._model)
@@ -158,10 +145,10 @@ class Quantizing:
         """Have the module take its decompressed form, with no values."""
         before = dict(module._parameters)
         for name, parameter in module.named_parameters(recurse=False):
-            is_shape = isinstance(parameter, Traced) and parameter.dtype is torch.int64 and parameter.nbytes <= SMALL
-            values = (
-                parameter.make() if is_shape else torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-            )  # type: ignore[attr-defined]
+            if isinstance(parameter, Traced) and parameter.dtype is torch.int64 and parameter.nbytes <= SMALL:
+                values = parameter.make()  # a shape
+            else:
+                values = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             module._parameters[name] = nn.Parameter(values, requires_grad=False)
         try:
             step()
@@ -171,32 +158,7 @@ class Quantizing:
         return True
 
     def finish(self, name: str) -> None:
-        """Let each layer do what it does at its first call, and take the memory of whatever is left."""
-        settled, dtype = set(), self._config.dtype
-        for path, module in self._model.named_modules():
-            if not is_quantized(module):
-                continue
-            bench = self._bench()
-            if (kind := kind_of(module)) in settled:
-                bench.empty(path, slots_of(module))
-                continue
-            before = _recipes(module)
-            try:
-                bench.work(path, module, functools.partial(rehearse, path, module, dtype, self._device))
-            except (RuntimeError, ImportError, AssertionError, ValueError) as error:
-                if isinstance(error, Error):
-                    raise
-                raise cannot_run(name, self._settings.quant_method, f"{path} fails with {error!r}") from error
-            if _recipes(module) == before:
-                settled.add(kind)
-
-
-def _recipes(module: nn.Module) -> dict[str, object]:
-    return {
-        slot.name: stored_recipe(t)
-        for slot in slots_of(module)
-        if isinstance(t := slot.tensor, Traced) and t.nbytes > SMALL
-    }
+        first_calls(self._model, self._bench, self._config.dtype, name, self._settings.quant_method)
 
 
 def _is_pure(operation: object) -> bool:

@@ -12,18 +12,14 @@ import torch
 
 from .... import ArgumentError, CheckpointError, Info, UnsupportedError
 from ...._errors import PathNotFoundError
+from ..._convert.quantized import cannot_run
 from . import compat
-from .quantizers import cannot_run
 
 LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
 _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "distributed_config", "state_dict")
 
 
-def read_config(name: str, options: Mapping[str, Any]) -> Any:
-    """Return the model's config, having refused what cannot be streamed."""
-    compat.check()
-    from transformers import AutoConfig, PreTrainedConfig
-
+def check_arguments(name: str, options: Mapping[str, Any]) -> None:
     for option in _PLACING:
         if options.get(option) is not None:
             raise ArgumentError(
@@ -33,6 +29,19 @@ def read_config(name: str, options: Mapping[str, Any]) -> Any:
         raise ArgumentError(f"{name} is a file: pass the folder that holds it and config.json, or use attach")
     if name.startswith((os.sep, ".")) and not os.path.exists(name):
         raise PathNotFoundError(f"{name} does not exist: pass a model's folder, or its hub id")
+
+
+def find_file(name: str, file: str, options: Mapping[str, Any]) -> str | None:
+    """Return the path of a file that may be absent. Whoever reads a repository that cannot be reached says so."""
+    try:
+        return compat.find_file(name, file, **_locating(options))
+    except OSError:
+        return None
+
+
+def read_config(name: str, options: Mapping[str, Any]) -> Any:
+    compat.check()
+    from transformers import AutoConfig, PreTrainedConfig
 
     config = options.get("config")
     if not isinstance(config, PreTrainedConfig):
@@ -70,7 +79,7 @@ def refuse_quantized(name: str, config: Any) -> None:
 @contextlib.contextmanager
 def quantizer_options(name: str, config: Any, options: Mapping[str, Any], device: torch.device) -> Iterator[Any]:
     """Yield what a quantizer must be told, and name its method if it turns out not to run here."""
-    from transformers.quantizers import AutoHfQuantizer
+    from transformers.quantizers.auto import AutoHfQuantizer
 
     saved = _quantization(config)
     if not (settings := saved or options.get("quantization_config")):
@@ -152,7 +161,7 @@ def check_shards(info: Info, files: Sequence[str], index: Mapping[str, Any] | No
 
     if other := sorted(set(map(os.path.realpath, files)) ^ set(map(os.path.realpath, info.files))):
         raise CheckpointError(
-            f"transformers and tierstore would read different files, such as {other[0]}: "
+            f"the library and tierstore would read different files, such as {other[0]}: "
             "leave out use_safetensors=False, and keep one set of weights in the folder"
         )
     if index is None:
@@ -173,7 +182,7 @@ def check_shards(info: Info, files: Sequence[str], index: Mapping[str, Any] | No
         for file in earlier:
             if file.endswith(os.sep + index["weight_map"][name]) and not read(file, name).equal(read(last, name)):
                 raise CheckpointError(
-                    f"the index places {name} in {file}, but transformers would take the other values in {last}: "
+                    f"the index places {name} in {file}, but the library would take the other values in {last}: "
                     "remove the wrong copy"
                 )
 

@@ -69,6 +69,9 @@ class Layer:
             for expert, name in enumerate(self.names)
         ]
 
+    def follow_recipes(self) -> None:
+        self._leases.count_parts()
+
     def joined(self) -> list[int]:
         """Return how many parts an expert has in each stack."""
         return self._leases.part_counts[0]
@@ -88,10 +91,11 @@ class Layer:
     def _run(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         lender, experts = self._lender, self._experts
         parameters: dict[str, Any] = module._parameters
-        if lender.is_shown(self.weights[0]):  # all of them fit, and a schedule has them
+        # A schedule has them all, or an adapter has taken copies.
+        if not any(parameters.get(name) is binding.placeholder for name, binding in self._bindings.items()):
             return type(module).forward(module, *args, **kwargs)
         for name, binding in self._bindings.items():
-            if parameters[name] is not binding.placeholder:
+            if parameters.get(name) is not binding.placeholder:
                 raise UnsupportedError(f"replacing {binding.weight.name} is not supported: its experts are streamed")
         choices, is_loop = experts.choices(module, args, kwargs), experts.is_loop(module)
         slots = self.slots if lender.in_pass() else None

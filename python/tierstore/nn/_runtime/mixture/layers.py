@@ -23,6 +23,10 @@ class Layers:
     def groups(self) -> list[Group]:
         return [group for layer in self._layers for group in layer.groups()]
 
+    def follow_recipes(self) -> None:
+        for layer in self._layers:
+            layer.follow_recipes()
+
     def hook(self, hooked: bool) -> None:
         if hooked != self._hooked:  # or a wrapper that the program has put around `forward` would be lost
             for layer in self._layers:

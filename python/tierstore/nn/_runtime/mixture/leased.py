@@ -30,8 +30,11 @@ class Leases:
     def __init__(self, lender: Lender, names: Sequence[str], weights: Sequence[Weight], views: Views) -> None:
         self.lender, self.names, self.weights, self._views = lender, names, weights, views
         self.expert_bytes = sum(weight.nbytes for weight in weights) // len(names)
-        self.part_counts = [[len(weight.parts(expert)) for weight in weights] for expert in range(len(names))]
         self.offsets_checked = self.order_checked = False
+        self.count_parts()
+
+    def count_parts(self) -> None:
+        self.part_counts = [[len(weight.parts(expert)) for weight in self.weights] for expert in range(len(self.names))]
 
     def view(self, position: int, address: int) -> torch.Tensor:
         weight = self.weights[position]
