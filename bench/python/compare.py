@@ -31,10 +31,12 @@ from typing import Any
 # Otherwise an import that asks whether there is a GPU starts the driver, which does not survive a fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+import diffusion
 import experts
 import graphs
 import loading
 import offload
+import quantized
 import serving
 import sharing
 import swap
@@ -48,6 +50,7 @@ import tierstore
 
 RESULTS = Path(__file__).resolve().parents[1] / "results" / "latest.json"
 PEERS = "torch transformers accelerate safetensors fastsafetensors runai-model-streamer instanttensor"
+PEERS += " bitsandbytes diffusers flextensor mmgp vllm"
 CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 TIMEOUT = 3600
 
@@ -66,6 +69,8 @@ PARTS: dict[str, Callable[[Setup], Iterator[dict[str, Any]]]] = {
     "graphs": graphs.compare,
     "compiled": graphs.compiled,
     "experts": experts.compare,
+    "four-bits": quantized.four_bits,
+    "diffusion": diffusion.compare,
     "vllm-load": serving.loading,
     "vllm-dense": serving.dense,
     "vllm-dense-fp8": serving.fp8_dense,

@@ -299,7 +299,7 @@ def test_a_dropped_pipeline_frees_its_store(flux, stream):
     store = weakref.ref(pipe.tierstore.store)
     wait_for_fetches()
     del pipe
-    gc.collect()
+    gc.collect()  # a denoiser that has run refers to itself, in plain diffusers too
     assert store() is None
 
 

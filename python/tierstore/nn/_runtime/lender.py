@@ -45,7 +45,7 @@ class Lender:
         self.on_read: Callable[[Weight], None] | None = None
         self.share: Callable[[int], int] | None = None  # its part of a budget, if others run between its calls
         self._origin = origin
-        self._layout: tuple[Plan, Callable[[], Sequence[Group]]] = (Plan(), list)
+        self._layout: tuple[Plan, Sequence[Group]] = (Plan(), ())
         self._selections: dict[Sequence[str], Selection] = {}
         self._prepared: weakref.WeakSet[Unit] = weakref.WeakSet()  # the units that keep a swap
         # The last is in use. Any before it wait for their leases to end.
@@ -65,7 +65,7 @@ class Lender:
     def part_of(self, budget: int) -> int:
         return self.share(budget) if self.share else budget
 
-    def amend(self, values: Mapping[Weight, torch.Tensor]) -> None:
+    def amend(self, values: Mapping[Weight, torch.Tensor], experts: Callable[[], Sequence[Group]]) -> None:
         """Give weights other values, as they lie in memory. The model is loaded again when it is next needed."""
         shelf = self._origin.shelf
         reads = shelf.keep({weight.name: tensor for weight, tensor in values.items()})
@@ -73,6 +73,8 @@ class Lender:
         for weight in values:
             shelf.serve(weight.name, [reads[weight.name]])
             weight.recipe, weight.loan = reads[weight.name], None
+        if any(weight.group is None for weight in values):
+            self._layout = self._layout[0], experts()
 
     def close(self) -> None:
         for model in self._models:
@@ -86,11 +88,11 @@ class Lender:
             model.__exit__()
         self.close()
 
-    def open(self, plan: Plan, experts: Callable[[], Sequence[Group]]) -> None:
+    def open(self, plan: Plan, experts: Sequence[Group]) -> None:
         """Load the model in the plan's groups and the experts'."""
         if self.is_closed:
             raise ClosedError("the module's weights were closed: load it again")
-        model = self._origin.open([*plan.groups(), *experts()])
+        model = self._origin.open([*plan.groups(), *experts])
         self._stale = True
         self._layout = (plan, experts)
         self._models.append(model)

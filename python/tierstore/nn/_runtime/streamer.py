@@ -56,9 +56,9 @@ class Streamer:
         self._hooked: set[Node] = set()
         self._whole = Unit((), [])
         self.budget = self._planned_for = lender.budget()
-        lender.open(make_plan(root, self.budget), self._experts.groups)
+        lender.open(make_plan(root, self.budget), self._experts.groups())
         if lender.model.least_budget > self.budget:
-            lender.open(make_plan(root, 0), self._experts.groups)
+            lender.open(make_plan(root, 0), self._experts.groups())
         if lender.model.least_budget > self.budget:
             self._refuse_budget()
 
@@ -132,7 +132,7 @@ class Streamer:
             self.lender.model.wake()
 
     def amend(self, values: Mapping[Weight, torch.Tensor]) -> None:
-        self.lender.amend(values)
+        self.lender.amend(values, self._experts.groups)
         self._experts.follow_recipes()
 
     def close(self) -> None:
@@ -266,7 +266,7 @@ class Streamer:
             return
         largest = max((node.nbytes for node in self._plan.units if node.children), default=0)
         if largest > self.budget // 2 or (largest and self.lender.model.least_budget > self.budget):
-            self.lender.open(make_plan(self._root, min(self.budget, largest)), self._experts.groups)
+            self.lender.open(make_plan(self._root, min(self.budget, largest)), self._experts.groups())
             self.install()
         self._planned_for = self.budget
 
