@@ -14,6 +14,7 @@ from .. import ArgumentError, Store
 from ._adapters import adapters
 from ._convert.origin import Origin
 from ._convert.recipe import Recipe
+from ._runtime.caller import level_of_program
 from ._runtime.controls import Controls
 from ._runtime.guards import guard
 from ._runtime.handle import Handle
@@ -145,7 +146,7 @@ def _warn_of_whole_layers(root: nn.Module, routed: Container[str]) -> None:
             warnings.warn(
                 f"{path or type(module).__name__} does not use transformers' ExpertsInterface in a way that tierstore "
                 "knows, so this mixture streams whole layers, whichever experts the router chooses",
-                stacklevel=4,
+                stacklevel=level_of_program(),
             )
             return
 
