@@ -43,7 +43,7 @@ func need(t *testing.T, programs ...string) {
 	t.Helper()
 	for _, program := range programs {
 		if _, err := exec.LookPath(program); err != nil {
-			t.Skipf("%s is not on PATH; see docs/operating.md", program)
+			t.Skipf("%s is not on PATH; see docs/contributing.md", program)
 		}
 	}
 }

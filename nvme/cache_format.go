@@ -12,7 +12,7 @@ import (
 )
 
 // An entry is a header, its payload from the next multiple of 4096, and a
-// checksum for each chunk of the payload. docs/cache.md has the layout.
+// checksum for each chunk of the payload. docs/reference/cache.md has the layout.
 const (
 	entryVersion = 1
 	chunkSize    = 64 << 10

@@ -29,7 +29,7 @@ const (
 	sealLedger
 )
 
-// layoutOf reads an entry as docs/cache.md lays it out, with no help from the parser.
+// layoutOf reads an entry as docs/reference/cache.md lays it out, with no help from the parser.
 func layoutOf(file []byte) (head, payload, table []byte) {
 	if len(file) < fixedSize {
 		return nil, nil, nil

@@ -13,5 +13,5 @@
 // A snapshot reads its figures one by one while work goes on, so two of them
 // may disagree by the operations in flight. At rest they are exact.
 //
-// docs/metrics.md lists every figure.
+// docs/reference/metrics.md lists every figure.
 package stats

@@ -3,7 +3,7 @@ package stats
 import "time"
 
 // Snapshot is a store's figures over a window of time, as a plain, comparable
-// value. docs/metrics.md says what each field means. Counts and times cover the
+// value. docs/reference/metrics.md says what each field means. Counts and times cover the
 // window; gauges are as they stood at its end.
 type Snapshot struct {
 	Device  string        `json:"device"`

@@ -120,7 +120,7 @@ func TestSnapshotGolden(t *testing.T) {
 }
 
 func TestLogAgreesWithJSONAndDocs(t *testing.T) {
-	docs, err := os.ReadFile("../docs/metrics.md")
+	docs, err := os.ReadFile("../docs/reference/metrics.md")
 	must(t, err)
 	synctest.Test(t, func(t *testing.T) {
 		s := worked(t).Snapshot()
@@ -136,7 +136,7 @@ func TestLogAgreesWithJSONAndDocs(t *testing.T) {
 		}
 		for name := range record.Logged {
 			if !bytes.Contains(docs, []byte("`"+name+"`")) {
-				t.Errorf("docs/metrics.md lacks %s", name)
+				t.Errorf("docs/reference/metrics.md lacks %s", name)
 			}
 		}
 	})

@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// Limits on a config file. docs/limits.md lists them for users.
+// Limits on a config file. docs/reference/limits.md lists them for users.
 const (
 	maxConfigBytes   = 1 << 20
 	maxConfigNesting = 8 // brackets, and dots in a key

@@ -1,5 +1,5 @@
 // Tierctl inspects checkpoints, and streams them through a tiered store to
-// check and measure it. docs/cli.md is its manual.
+// check and measure it. docs/reference/cli.md is its manual.
 package main
 
 import (

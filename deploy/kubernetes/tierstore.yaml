@@ -1,4 +1,4 @@
-# One tierstore on each GPU node. docs/fleet.md says what to change first.
+# One tierstore on each GPU node. docs/guides/kubernetes.md says what to change first.
 apiVersion: v1
 kind: Namespace
 metadata:

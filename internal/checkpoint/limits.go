@@ -6,7 +6,7 @@ import (
 	"github.com/tierstore/tierstore/internal/checkpoint/jsonscan"
 )
 
-// Limits on what Open accepts. docs/limits.md lists them for users.
+// Limits on what Open accepts. docs/reference/limits.md lists them for users.
 const (
 	maxSafetensorsHeader = 100_000_000 // bytes; the format's own limit
 	maxGGUFHeader        = 256 << 20   // bytes, metadata included

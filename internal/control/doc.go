@@ -1,6 +1,6 @@
 // Package control carries calls, notices and file descriptors between processes
 // over a Unix socket. It knows nothing of what they mean: a [Server] is given a
-// table of methods, and a [Client] names them. docs/protocol.md has the format.
+// table of methods, and a [Client] names them. docs/reference/protocol.md has the format.
 //
 // Each call runs on a goroutine of its own, so a slow one holds up no other, and
 // ends early if its caller cancels or dies. Notices get no answer. They are

@@ -5,5 +5,5 @@
 // Its code comes from the first of these that has it: memory, the cache folder,
 // NVRTC, or PTX embedded in the binary.
 //
-// docs/kernels.md has the rules of the caches, and how to add a kernel.
+// docs/packing.md has the rules of the caches, and how to add a kernel.
 package kernel

@@ -2,7 +2,7 @@
 // checked-in text file with one fact about a public interface on each line, so
 // that a lost line is a break and a new line is an addition.
 //
-// Only tests import it. docs/compatibility.md lists the pins.
+// Only tests import it. docs/contributing.md lists the pins.
 package pins
 
 import (
@@ -36,7 +36,7 @@ func compare(pinned, facts []string) error {
 	lost, gained := missing(pinned, facts, "-"), missing(facts, pinned, "+")
 	switch {
 	case lost != "":
-		return fmt.Errorf("this breaks compatibility; restore the lines marked -, or see docs/compatibility.md:%s%s", lost, gained)
+		return fmt.Errorf("this breaks compatibility; restore the lines marked -, or see docs/contributing.md:%s%s", lost, gained)
 	case gained != "":
 		return fmt.Errorf("the interface has grown; update the pin with internal/pins/update.sh:%s", gained)
 	}

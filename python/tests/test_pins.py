@@ -1,4 +1,4 @@
-"""Holds the package to its public names and signatures. See docs/compatibility.md."""
+"""Holds the package to its public names and signatures. See docs/contributing.md."""
 
 import ast
 import dataclasses
@@ -88,6 +88,6 @@ def test_public_api_is_as_pinned():
     lost = "".join(f"\n- {line}" for line in sorted(pinned - facts))
     gained = "".join(f"\n+ {line}" for line in sorted(facts - pinned))
     assert not lost, (
-        f"this breaks compatibility; restore the lines marked -, or see docs/compatibility.md:{lost}{gained}"
+        f"this breaks compatibility; restore the lines marked -, or see docs/contributing.md:{lost}{gained}"
     )
     assert not gained, f"the interface has grown; update the pin with internal/pins/update.sh:{gained}"

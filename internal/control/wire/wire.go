@@ -1,5 +1,5 @@
 // Package wire names the methods of a store's control socket, and gives their
-// parameters. docs/protocol.md says what each does.
+// parameters. docs/reference/protocol.md says what each does.
 package wire
 
 import (

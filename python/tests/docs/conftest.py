@@ -2,6 +2,7 @@ import os
 import subprocess
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from manual import ROOT
@@ -15,6 +16,8 @@ def llama(tmp_path_factory):
         num_hidden_layers=8, hidden_size=64, intermediate_size=128, num_attention_heads=4, vocab_size=64
     )
     transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    words = tokenizers.models.WordLevel({str(token): token for token in range(config.vocab_size)}, unk_token="0")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
     return folder
 
 

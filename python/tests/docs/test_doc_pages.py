@@ -1,12 +1,14 @@
 """Links resolve, and no block escapes the other tests in this folder."""
 
 import re
+import subprocess
+from itertools import product
 
 import pytest
 import yaml
 from manual import BLOCKS, PAGES, ROOT, each_block, prose
 
-TESTED = {"c", "console", "go", "json", "python", "sh", "yaml"}
+TESTED = {"c", "console", "go", "json", "mermaid", "python", "sh", "yaml"}
 
 
 def links(page):
@@ -40,3 +42,16 @@ def test_every_block_is_tested_or_says_why_not():
 @each_block("yaml")
 def test_yaml_parses(block):
     assert isinstance(yaml.safe_load(block.code), dict)
+
+
+@each_block("mermaid")
+def test_each_arrow_is_an_import(block):
+    command = ["go", "list", "-f", '{{.ImportPath}} {{join .Imports " "}}', "./..."]
+    listed = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True, timeout=120).stdout
+    module = (ROOT / "go.mod").read_text().split()[1]
+    packages = [line.split() for line in listed.replace(f"{module}/", "").splitlines()]
+    imports = {(package, imported) for package, *others in packages for imported in others}
+    rows = [[side.strip().split(" & ") for side in line.split("-->")] for line in block.code.splitlines()[1:]]
+    arrows = {arrow for sources, targets in rows for arrow in product(sources, targets)}
+    assert arrows
+    assert arrows - imports == set()
