@@ -51,7 +51,7 @@ def names(llama, socket):
 
 @each_block("python")
 def test_python_runs(block, llama, names, socket, tmp_path, monkeypatch):
-    code = block.local(llama).replace('"cuda"', repr(DEVICE)).replace("/run/tierstore/control.sock", socket)
+    code = block.local(llama).replace('"cuda"', repr(DEVICE))
     compiled = compile("\n" * (block.line - 1) + code, block.page, "exec")
     if block.excuse:
         return

@@ -5,9 +5,7 @@ import (
 	"context"
 	"errors"
 	"os"
-	"testing"
 
-	"github.com/tierstore/tierstore/internal/cuda/cudatest"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -19,19 +17,15 @@ var (
 	path        = os.Args[2]
 	store       *tiered.Store
 	model, base *tiered.Model
-	c, consumer *tiered.Consumer
+	c           *tiered.Consumer
 	err         error
 
-	stream       vram.StreamID
-	ptr, qkv     vram.Ptr
-	part, other  tiered.Part
-	buffer, norm []byte
-	n            int64
-	rank, share  int64 = 1, 32
-	adapterName        = "adapter"
-	t            *testing.T
+	stream      vram.StreamID
+	qkv         vram.Ptr
+	rank, share int64 = 1, 32
+	adapterName       = "adapter"
 
-	_, _ = errors.Is, cudatest.New
+	_ = errors.Is
 )
 
 func launch(vram.StreamID, vram.Ptr) {}
@@ -48,6 +42,5 @@ func main() {
 	model, err = store.LoadWith(ctx, path, tiered.LoadOptions{Name: "base"})
 	must(err)
 	base, c = model, store.Consumer(stream)
-	consumer = c
 	blocks[os.Args[1]]()
 }
