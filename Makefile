@@ -8,6 +8,8 @@ VLLM_OLDEST_VENV := .venvs/vllm-oldest
 PYTHON := $(VENV)/bin/python
 NATIVE := python/tierstore/_native
 PROMETHEUS := build/tools/prometheus
+WHEEL_TOOLS := build/tools/wheel/bin
+ARCH := $(shell uname -m)
 
 # Use the golangci-lint on PATH if it is that version, and else install our own.
 ifeq ($(shell golangci-lint version --short 2>/dev/null),$(LINT_VERSION))
@@ -38,8 +40,15 @@ lib:
 	install -D -m 644 -t build/include cmd/libtierstore/tierstore.h
 	install -D -t $(NATIVE) build/cgo/libtierstore.so
 
-wheel: venv
-	$(PYTHON) -m build
+# zig links against an old glibc, whatever this machine has. auditwheel tags the wheel only if that has worked.
+wheel: $(WHEEL_TOOLS)/auditwheel
+	rm -rf build/wheel
+	CC='$(abspath $(WHEEL_TOOLS))/python-zig cc -target $(ARCH)-linux-gnu.2.28' $(WHEEL_TOOLS)/python -m build --wheel --outdir build/wheel
+	PATH="$(abspath $(WHEEL_TOOLS)):$$PATH" $< repair --plat manylinux_2_28_$(ARCH) --only-plat --wheel-dir dist build/wheel/*.whl
+
+$(WHEEL_TOOLS)/auditwheel:
+	python3 -m venv $(dir $(@D))
+	$(@D)/pip install --quiet --disable-pip-version-check auditwheel==6.8.2 build==1.6.1 patchelf==0.19.3.0 ziglang==0.17.1
 
 venv: $(VENV)/.tierstore-requirements
 venv-oldest: $(OLDEST_VENV)/.tierstore-requirements

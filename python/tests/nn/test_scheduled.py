@@ -286,7 +286,7 @@ def test_a_model_for_graphs_rebuilds_an_entry_that_is_damaged_after_its_load(sav
     if family == "mixtral":  # its table is yet to read the experts that no call has chosen
         model = load()
     model.tierstore.sleep("nvme")
-    (entry,) = cache.rglob("*.entry")
+    entry = max(cache.rglob("*.entry"), key=lambda path: path.stat().st_size)  # a GPU's kernels have entries too
     entry.chmod(0o600)
     with entry.open("r+b") as file:
         file.seek(entry.stat().st_size // 2)
