@@ -1,7 +1,6 @@
 """Remakes the tables and charts of the docs from bench/results/*.json, taking the latest run of each part.
 
-A table goes between `<!-- bench:NAME -->` and `<!-- /bench -->`. NAME is a part, `machine`, `bars` or `headline`,
-or `hosts`, which sets the warm load beside its runs in bench/results/hosts/*.json.
+A table goes between `<!-- bench:NAME -->` and `<!-- /bench -->`. NAME is a part, `machine`, `bars` or `headline`.
 """
 
 from __future__ import annotations
@@ -14,11 +13,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import tables
+from bars import bars
 from charts import chart
 
 PAGES = ("README.md", "docs/benchmarks.md")
 CHARTS = {"docs/loading.svg": ("warm", "cold"), "docs/offload.svg": ("offload-25", "offload-50", "offload-75")}
-SUMMARIES = {"machine": tables.machine, "bars": tables.bars, "headline": tables.headline, "hosts": tables.hosts}
+SUMMARIES = {"machine": tables.machine, "bars": bars, "headline": tables.headline}
 _BLOCK = re.compile(r"<!-- bench:(\S+) -->.*?<!-- /bench -->", re.DOTALL)
 
 
@@ -35,7 +35,6 @@ def _read(paths: Iterable[Path]) -> tables.Results:
 def _render(root: Path) -> dict[Path, str]:
     folder = root / "bench" / "results"
     results = _read(folder.glob("*.json"))
-    results.other_hosts = {path.stem: _read([path]) for path in sorted(folder.glob("hosts/*.json"))}
     unshown = set(results.parts)
 
     def fill(block: re.Match[str]) -> str:

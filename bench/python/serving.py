@@ -21,7 +21,7 @@ from typing import Any
 import pagecache
 from harness import Comparison, Setup, run_tierctl, timed
 from models import write_fp8, write_mixture
-from tables import PACKED, PREFETCH, RAW, RESIDENT, UVA, VLLM
+from tables import ASLEEP, PACKED, PREFETCH, RAW, RESIDENT, UVA, VLLM, WHOLE
 from worker import Worker
 
 _TIMEOUT = 900
@@ -251,10 +251,10 @@ def dense(setup: Setup) -> Iterator[dict[str, Any]]:
     size, _, layers = _sizes(setup.folder)
     engine, budget = Engine(setup.folder), {"vram": size // 2, "ram": size * 3 // 4}
     fast, sleeper = replace(engine, tokens=128), engine.having(enable_sleep_mode=True)
-    engines = {RESIDENT: fast, "tierstore, all in VRAM": fast.through()}
+    engines = {RESIDENT: fast, WHOLE: fast.through()}
     engines |= _offloaders(engine, layers, size / (layers + 1), size / 2)
     engines |= {RAW: engine.through(**budget), PACKED: engine.through(pack=True, **budget)}
-    sleepers = {f"{VLLM}'s sleep mode": sleeper, "tierstore, packed, asleep": sleeper.through(pack=True)}
+    sleepers = {f"{VLLM}'s sleep mode": sleeper, ASLEEP: sleeper.through(pack=True)}
     scripts = {name: partial(_decoding, each) for name, each in engines.items()}
     with ExitStack() as workers:
         started = _start_all(workers, scripts | {name: partial(_sleeping, each) for name, each in sleepers.items()})

@@ -77,14 +77,25 @@ def test_tables_and_charts_show_the_latest_run(root):
     assert float(bars[3].get("width")) / float(bars[0].get("width")) == pytest.approx(30 / 50, abs=0.001)
 
 
-def test_other_hosts_stand_beside_the_latest_run_and_do_not_replace_it(root):
-    (root / "bench/results/hosts").mkdir()
-    write_results(root / "bench/results/hosts/other.json", date="2000-01-03", ours=44)
-    (root / "docs/benchmarks.md").write_text(markers("limits", "warm", "hosts"))
+def test_a_time_is_set_beside_the_fastest_peer_that_uses_no_more_vram(root):
+    path = root / "bench/results/a.json"
+    results = json.loads(path.read_text())
+    runs = {"all in VRAM": (60, 9), "tierstore": (120, 4), "tierstore, packed": (100, 4)}
+    runs |= {"large": (70, 5), "small": (150, 3), "slow": (300, 3)}
+    step = {
+        "key": "diffusion-25",
+        "title": "A step",
+        "unit": "ms",
+        "figures": {n: {"median": ms, "low": ms, "high": ms, "samples": [ms]} for n, (ms, _) in runs.items()},
+        "details": {n: {"total_vram_bytes": gb * 10**9} for n, (_, gb) in runs.items()},
+        "failed": {},
+    }
+    results["parts"]["warm"]["comparisons"].append(step)
+    path.write_text(json.dumps(results))
     assert report("--root", root).returncode == 0
     page = (root / "docs/benchmarks.md").read_text()
-    assert "| the table above | 50.0 | A & B, 40.0 | 30.0 (0.75) | 48.0 (1.20) |" in page
-    assert "| other | 50.0 | A & B, 40.0 | 44.0 (1.10) | 48.0 (1.20) |" in page
+    assert "| all in VRAM | 0.67 | 0.60 (missed) |\n| The same | the fastest peer | 1.40 | 1.50 |" in page
+    assert "| 120 ms; packed, 100 | small: 150 |" in (root / "README.md").read_text()
 
 
 def test_check_fails_once_the_results_change(root):
