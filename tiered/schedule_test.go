@@ -128,6 +128,16 @@ func TestAScheduleGivesEachStepItsBytes(t *testing.T) {
 	}, 0.25, 0.5, 0.9, 1.2)
 }
 
+func TestAScheduleShowsInVRAMWhatLeasesLeftInRAM(t *testing.T) {
+	onSchedules(t, func(t *testing.T, r *rig) {
+		noError(t, r.model.Sleep(t.Context(), stats.RAM))
+		held := r.schedule(tiered.ScheduleOptions{}).Status()
+		if model := r.store.Status().Models[0]; model.VRAMBytes != held.RawBytes+held.PackedBytes || model.RAMBytes < held.StreamedBytes {
+			t.Errorf("%+v shows as %d bytes in VRAM and %d in RAM", held, model.VRAMBytes, model.RAMBytes)
+		}
+	}, 0.5)
+}
+
 func TestGraphsShareASchedule(t *testing.T) {
 	onSchedules(t, func(t *testing.T, r *rig) {
 		ctx, p := t.Context(), r.schedule(tiered.ScheduleOptions{})

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/tierstore/tierstore/internal/backend"
+	"github.com/tierstore/tierstore/internal/checkpoint"
 	"github.com/tierstore/tierstore/internal/layout"
 	"github.com/tierstore/tierstore/stats"
 )
@@ -56,22 +57,31 @@ func (p *Placement) Status() backend.ModelStatus {
 	for i, tier := range where {
 		total[tier] += cut.Blocks[i].Extents.Bytes()
 	}
-	for tensor, tier := range reserved {
-		moved := min(m.Tensors[tensor].Bytes, total[stats.NVMe])
-		total[stats.NVMe] -= moved
-		total[tier] += moved
+	// A reservation's copy counts where it is the faster one, and once however many groups have the item.
+	type item struct {
+		tensor int
+		region checkpoint.Region
 	}
-	status.Bytes, status.VRAMBytes, status.RAMBytes = total.sum(), total[stats.VRAM], total[stats.RAM]
+	counted := map[item]bool{}
 	for i := range cut.Groups {
 		g := &cut.Groups[i]
 		var in tierBytes
 		for j := range g.Items {
-			slowest, ok := reserved[g.Items[j].Tensor]
+			it := item{g.Items[j].Tensor, g.Items[j].Region}
+			slowest, ok := reserved[it.tensor]
 			if !ok {
 				slowest = stats.NVMe
 			}
 			for block, bytes := range cut.Pieces(&layout.Group{Expert: g.Expert, Items: g.Items[j : j+1], Blocks: g.Blocks}) {
-				in[min(where[block], slowest)] += bytes
+				tier := min(where[block], slowest)
+				in[tier] += bytes
+				if ok && !counted[it] {
+					total[where[block]] -= bytes
+					total[tier] += bytes
+				}
+			}
+			if ok {
+				counted[it] = true
 			}
 		}
 		status.Groups[i] = backend.GroupStatus{
@@ -79,6 +89,7 @@ func (p *Placement) Status() backend.ModelStatus {
 			Tier: max(in.slowest(), e.topTier), Expert: g.Expert, Holders: holders[i],
 		}
 	}
+	status.Bytes, status.VRAMBytes, status.RAMBytes = total.sum(), total[stats.VRAM], total[stats.RAM]
 	e.inBatches(len(p.groups), func(i int) { status.Groups[i].Pinned = p.groups[i].pinned() })
 	return status
 }
