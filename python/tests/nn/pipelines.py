@@ -1,12 +1,14 @@
 """Small random pipelines, each with the arguments of a short run."""
 
 import diffusers
+import pytest
 import tokenizers
 import torch
 import transformers
 
 TEXT = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 STEPS = 4
+needs_diffusers = pytest.mark.skipif(torch.__version__ < "2.6", reason="diffusers needs a later PyTorch")
 
 
 def shaken(module):

@@ -1,5 +1,6 @@
 """Small checkpoints in the layouts in which quantized models are published. Each returns its loading options."""
 
+import gc
 import json
 
 import pytest
@@ -10,6 +11,15 @@ from safetensors.torch import load_file, save_file
 
 GROUP = 128
 MATRICES = ("proj.weight", "w1.weight", "w2.weight", "w3.weight")
+
+
+@pytest.fixture(autouse=True)
+def only_new_objects():
+    """Hide older objects from `live_bytes`, which takes half a second to walk those of the libraries."""
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.unfreeze()
 
 
 def plain(family="llama", scale=1, **more):
@@ -51,6 +61,8 @@ def fp8(folder, model):
 
 
 def mxfp4(folder, model):
+    pytest.importorskip("torch.accelerator")  # which the quantizer calls
+
     def encode(name, stack):
         blocks = (len(stack), stack.shape[2], stack.shape[1] // 32)
         codes, exponents = _words(*blocks, 4).view(torch.uint8), torch.randint(119, 122, blocks, dtype=torch.uint8)

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 import transformers
 from nn_models import HAS_SCHEDULES, MIB, build, config_of, live_bytes, logits, nbytes, tokens
+from quantized_models import only_new_objects  # noqa: F401
 
 import tierstore
 from tierstore.nn._runtime.lender import Lender
@@ -23,6 +24,7 @@ KINDS = {
     "linear": ("llama", {"target_modules": "all-linear"}),
     "dora": ("llama", {"target_modules": ["q_proj"], "use_dora": True}),
     "embedding": ("llama", {"target_modules": ["embed_tokens"]}),
+    "biases": ("gpt_oss", {"bias": "all"}),
     "whole modules": ("llama", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "layers.1.mlp"]}),
     "experts": ("qwen3_moe", EXPERTS),
 }
@@ -43,7 +45,7 @@ def trained(base, folder, **options):
     with torch.no_grad():
         for parameter in (each for each in adapted.parameters() if each.requires_grad):
             parameter.add_(torch.randn_like(parameter) * 0.02)
-    adapted.save_pretrained(folder, save_embedding_layers=False)
+    adapted.save_pretrained(folder)
     return folder
 
 
@@ -140,6 +142,32 @@ def test_merging_two_adapters_and_back(saved, stream, tmp_path, cache, source):
         assert_same(models[1], models[0])
 
 
+@pytest.mark.parametrize("kind", ["linear", "experts"])
+def test_a_merged_adapter_that_is_disabled(saved, stream, tmp_path, kind):
+    family, options = KINDS[kind]
+    adapter = trained(plain(base := saved(family, "cpu")), tmp_path / "lora", **options)
+    model = peft.PeftModel.from_pretrained(stream(base), adapter)
+    model.merge_adapter()
+    with model.disable_adapter():
+        pass
+    assert model.get_model_status().merged_adapters == ["default"]  # peft unmerges it only for a call
+    with model.disable_adapter():
+        assert_same(model, plain(base), calls=2)
+    assert_same(model, peft.PeftModel.from_pretrained(plain(base), adapter))
+
+
+def test_attention_that_peft_merges_for_each_call(cache):
+    layer, x = torch.nn.TransformerDecoderLayer(32, 2, 32).eval(), torch.randn(3, 2, 32)
+    models = [copy.deepcopy(layer), tierstore.attach(layer, device="cpu", cache_dir=cache)]
+    for model in models:
+        torch.manual_seed(0)
+        peft.inject_adapter_in_model(lora(target_modules=["self_attn"]), model)
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(models[1](x, x), models[0](x, x))
+    assert not any(type(each) is torch.nn.Parameter for each in layer.self_attn.base_layer.parameters(False))
+
+
 def test_merging_into_tied_embeddings(stream, tmp_path):
     build(config_of("llama", "cpu", tie_word_embeddings=True)).save_pretrained(base := tmp_path / "tied")
     adapter = trained(plain(base), tmp_path / "lora", target_modules=["embed_tokens"])
@@ -196,6 +224,7 @@ def test_only_peft_gets_a_copy_of_a_module(saved, stream):
         copy.deepcopy(stream(saved("llama", "cpu")).model)
 
 
+@pipelines.needs_diffusers
 def test_a_lora_in_a_pipeline(stream, tmp_path, copied):
     source, options = pipelines.flux()
     source.save_pretrained(folder := tmp_path / "flux")

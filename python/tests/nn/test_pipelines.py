@@ -14,10 +14,12 @@ import torch
 from accelerate import init_empty_weights
 from nn_models import HAS_SCHEDULES, MIB, aligned, live_bytes, nbytes
 from pipelines import STEPS, modules, paint
+from quantized_models import only_new_objects  # noqa: F401
 from safetensors.torch import load_file, save_file
 
 import tierstore
 
+pytestmark = pipelines.needs_diffusers
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 needs_schedules = pytest.mark.skipif(not HAS_SCHEDULES, reason="schedules need a later PyTorch")
 
@@ -127,6 +129,24 @@ def test_the_schedule_makes_way_for_others(flux, stream):
     assert torch.equal(painted(pipe, output_type="latent"), want)
 
 
+@needs_schedules
+@pytest.mark.parametrize("method", ["sleep", "wake"])
+def test_ctrl_c_between_components(flux, stream, monkeypatch, method):
+    pipe, original = stream(flux, device="sim", vram=5 * MIB), getattr(tierstore.Schedule, method)
+    want = painted(pipe, output_type="latent")
+
+    def interrupted(schedule, *args):  # either way, the schedule is left awake
+        monkeypatch.setattr(tierstore.Schedule, method, original)
+        if method == "wake":
+            original(schedule)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tierstore.Schedule, method, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        painted(pipe, output_type="latent")
+    assert torch.equal(painted(pipe, output_type="latent"), want)
+
+
 @pytest.mark.parametrize("where", ["beside the first", "in RAM"])
 def test_the_second_denoiser_arrives_before_its_first_step(written, stream, where):
     folder, options = written(pipelines.wan)
@@ -209,7 +229,8 @@ def test_variants_and_dtypes_are_diffusers_own(written, stream, tmp_path):
 def test_one_component(flux, stream, monkeypatch, parallel):
     want = painted(pipe := plain(flux))
     monkeypatch.setattr(diffusers.models.modeling_utils, "HF_ENABLE_PARALLEL_LOADING", parallel)
-    before, pipe.transformer = live_bytes() - nbytes(pipe.transformer), stream(flux, subfolder="transformer")
+    options = {"subfolder": "transformer", "model_class": diffusers.AutoModel if parallel else None}
+    before, pipe.transformer = live_bytes() - nbytes(pipe.transformer), stream(flux, **options)
     assert type(pipe.transformer) is diffusers.FluxTransformer2DModel
     assert live_bytes() - before < MIB
     assert torch.equal(painted(pipe), want)
@@ -261,6 +282,14 @@ def test_a_quantized_denoiser(flux, stream, tmp_path, monkeypatch, bits, saved):
     held = sum(group.nbytes for group in pipe.transformer.tierstore.model.info.groups)
     assert held < full / 3
     assert live_bytes() - before < held / 5
+
+
+def test_a_denoiser_that_the_pipeline_quantizes(flux, stream):
+    pytest.importorskip("optimum.quanto")
+    settings = diffusers.PipelineQuantizationConfig(quant_mapping={"transformer": diffusers.QuantoConfig("int8")})
+    options = {"dtype": torch.float32, "quantization_config": settings}
+    pipes = diffusers.FluxPipeline.from_pretrained(flux, **options), stream(flux, **options)
+    torch.testing.assert_close(*(painted(pipe, num_inference_steps=1) for pipe in pipes))
 
 
 @pytest.mark.parametrize("checkpoint", [False, True])

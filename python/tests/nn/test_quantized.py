@@ -9,9 +9,11 @@ import quantized_models as methods
 import torch
 import transformers
 from nn_models import HAS_SCHEDULES, MIB, live_bytes, logits, tokens
+from quantized_models import only_new_objects  # noqa: F401
 from torch import nn
 
 import tierstore
+from tierstore.nn._convert.shelf import trim_heap
 
 DEQUANTIZED = [
     (methods.fp8, "llama"),
@@ -148,10 +150,59 @@ def test_attach_takes_all_of_a_quantized_models_weights(folder, cache, method):
     assert live_bytes() - before < held_bytes(model) / 10
 
 
-def test_a_quantized_model_is_saved_as_it_was(folder, cache, tmp_path):
-    options = methods.nf4(folder, methods.plain())
+@pytest.mark.parametrize("method", [methods.nf4, methods.llm_int8, methods.torchao])
+def test_a_quantized_model_is_saved_as_it_was(folder, cache, tmp_path, method):
+    options = method(folder, methods.plain(num_hidden_layers=1))
     streamed(folder, cache, options).save_pretrained(tmp_path / "again", save_original_format=False)
     assert torch.equal(logits(reference(tmp_path / "again", {}), IDS), logits(reference(folder, {}), IDS))
+
+
+def test_the_state_of_layers_that_take_their_weights_apart(folder, cache):
+    options = methods.quanto(folder, methods.plain(num_hidden_layers=1))
+    ours, theirs = streamed(folder, cache, options), reference(folder, options)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", [methods.torchao, methods.quanto])
+def test_a_move_to_its_own_device_keeps_the_tensors_inside_a_weight(folder, cache, method):
+    model = streamed(folder, cache, method(folder, methods.plain(num_hidden_layers=1)))
+    inside = vars((layer := model.model.layers[0].mlp.up_proj).weight)
+    model.to("cpu")
+    assert vars(layer.weight) is inside
+    with pytest.raises(tierstore.UnsupportedError, match="casting"):
+        layer.half()
+
+
+def test_saving_leaves_weights_that_are_repacked_for_the_cpu(folder, cache, monkeypatch):
+    options, bnb = methods.nf4(folder, methods.plain(num_hidden_layers=1)), pytest.importorskip("bitsandbytes")
+    if not bnb.functional.has_avx512bf16():  # which the kernel needs, and the repacking does not
+
+        def product(x, weight, out, state):
+            unpacked = bnb.functional._convert_weight_packed_for_cpu_inverse(weight.clone(), copy.deepcopy(state))
+            return x @ bnb.functional.dequantize_4bit(*unpacked).to(x.dtype).T
+
+        monkeypatch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: True)
+        monkeypatch.setattr(bnb.functional, "gemv_4bit", product)
+    want, model = logits(plain := reference(folder, options), IDS), streamed(folder, cache, options)
+    assert model.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert_same_logits(model, want)
+
+
+@pytest.mark.parametrize("method", [methods.nf4_while_loading, methods.llm_int8])
+def test_biases_that_a_layer_casts_at_its_first_call(folder, cache, method):
+    options = method(folder, methods.plain(attention_bias=True, num_hidden_layers=2)) | {"dtype": torch.bfloat16}
+    assert_same_logits(streamed(folder, cache, options), logits(reference(folder, options), IDS))
+
+
+def test_the_process_does_not_grow_with_the_model(folder, cache):
+    def anonymous_bytes():
+        return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) << 10
+
+    options = methods.nf4_while_loading(folder, methods.plain(scale=2, num_hidden_layers=12))
+    trim_heap()
+    before, _ = anonymous_bytes(), streamed(folder, cache, options)
+    assert anonymous_bytes() - before < (folder / "model.safetensors").stat().st_size / 3
 
 
 def test_a_quantized_model_that_fits_has_parameters_of_its_own_class_for_graphs(folder, cache):

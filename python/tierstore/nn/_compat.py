@@ -41,6 +41,8 @@ disabled_torch_function: Any = _require("_C._disabled_torch_function_impl")
 make_wrapper_subclass: Callable[..., Any] = _require("Tensor._make_wrapper_subclass")
 # A tensor of another class over the same memory, with no say for either class.
 make_subclass: Callable[..., Any] = _require("Tensor._make_subclass")
+# Given a tensor that holds others, and a function of each one's name and itself, makes one that holds the results.
+transform_subclass: Callable[..., Any] = _require("utils._python_dispatch.transform_subclass")
 
 # How often a tensor, or any view of it, was written to.
 write_count: Callable[[torch.Tensor], int] = attrgetter("_version")
@@ -72,7 +74,7 @@ if forbid_access is None:
 
 def _check_members() -> None:
     """Check what is used or overridden as a member of PyTorch's objects."""
-    for name in ("_parameters", "_buffers", "_call_impl", "_apply", "_save_to_state_dict"):
+    for name in ("_parameters", "_buffers", "_call_impl", "_apply", "_save_to_state_dict", "_load_from_state_dict"):
         _require(name, torch.nn.Module())
     _require("ops.aten._to_copy.default._schema")
     _require("Tensor._version")

@@ -12,6 +12,7 @@ from typing import Any
 from .._runtime.controls import Controls
 from .._runtime.placeholder import Placeholder
 from .._runtime.saving import copying_with, offloaded
+from .._slots import is_wrapper
 
 _SHARD = "5GB"
 
@@ -35,7 +36,8 @@ def _save(controls: Controls, save: Callable[..., Any], /, *args: Any, **kwargs:
     if controls.exceeds_ram():  # transformers' own default is 50 GB
         options.setdefault("max_shard_size", _SHARD)
     is_safetensors = options.get("safe_serialization", True) and not options.get("use_flashpack")
-    at_once = not is_safetensors or _overwrites(options.get("save_directory"), controls)
+    has_wrappers = any(map(is_wrapper, args[0].parameters()))  # torchao takes only plain tensors apart
+    at_once = has_wrappers or not is_safetensors or _overwrites(options.get("save_directory"), controls)
     with copying_with(Placeholder.cpu if at_once else offloaded):
         return controls.exclusively(lambda: save(*given.args, **given.kwargs))
 

@@ -7,12 +7,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
 from ... import Error, UnsupportedError
 from .._slots import SMALL, is_quantized, slots_of
-from .rehearsal import kind_of, rehearse
+from .rehearsal import dtype_of_inputs, kind_of, rehearse
 from .repack import Bench, stored_recipe
 from .trace import Traced
 
@@ -39,11 +38,9 @@ def post_init_by_module(model: nn.Module, bench: Callable[[], Bench]) -> Iterato
         yield
 
 
-def first_calls(
-    model: nn.Module, new_bench: Callable[[], Bench], dtype: torch.dtype, name: str, method: object
-) -> None:
+def first_calls(model: nn.Module, new_bench: Callable[[], Bench], name: str, method: object) -> None:
     """Let each layer do what it does at its first call, and take the memory of whatever is left."""
-    settled = set()
+    settled, dtype = set(), dtype_of_inputs(model)
     for path, module in model.named_modules():
         if not is_quantized(module):
             continue
@@ -66,5 +63,5 @@ def _recipes(module: nn.Module) -> dict[str, object]:
     return {
         slot.name: stored_recipe(t)
         for slot in slots_of(module)
-        if isinstance(t := slot.tensor, Traced) and t.nbytes > SMALL
+        if isinstance(t := slot.tensor, Traced) and (t.nbytes > SMALL or isinstance(t, nn.Parameter))
     }

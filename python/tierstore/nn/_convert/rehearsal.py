@@ -20,6 +20,12 @@ def kind_of(module: nn.Module) -> object:
     return type(module), tuple((slot.name, slot.tensor.shape, slot.tensor.dtype) for slot in slots_of(module))
 
 
+def dtype_of_inputs(root: nn.Module) -> torch.dtype:
+    """A layer may cast its bias to its input's dtype, for good. That need not be the one that loading was asked for."""
+    dtypes = (getattr(root, "dtype", None), *(parameter.dtype for parameter in root.parameters()))
+    return next((dtype for dtype in dtypes if dtype in _ACTIVATIONS), None) or torch.get_default_dtype()
+
+
 @torch.no_grad()
 def rehearse(path: str, module: Any, dtype: torch.dtype, device: torch.device) -> None:
     """Call a layer that has its tensors, and refuse one that takes its weights from elsewhere."""
@@ -52,8 +58,7 @@ def rehearse(path: str, module: Any, dtype: torch.dtype, device: torch.device) -
 
 def rehearse_all(root: nn.Module, device: torch.device) -> None:
     """Do so for a model that is loaded. A layer that takes no such input may still work, and cannot write unseen."""
-    floats = (parameter.dtype for parameter in root.parameters() if parameter.dtype in _ACTIVATIONS)
-    dtype = next(floats, torch.get_default_dtype())
+    dtype = dtype_of_inputs(root)
     for path, module in root.named_modules():
         if not is_quantized(module):
             continue

@@ -38,6 +38,7 @@ class Bench:
     def real(self, tensor: Traced) -> torch.Tensor:
         if id(tensor) not in self._real:
             recipe = stored_recipe(tensor)
+            self._shelf.note_work(recipe.nbytes)
             values = self._trace.make(recipe)
             self._given.append((recipe, values))  # native code may write to the copy unseen
             self._real[id(tensor)] = tensor, _like(tensor, values.to(self.device, copy=True))
@@ -53,7 +54,7 @@ class Bench:
     def recipe_of(self, values: torch.Tensor) -> Recipe | None:
         """Return the recipe of a tensor that was handed out, if these are its bytes."""
         for recipe, given in self._given:
-            if (given.shape, given.dtype) == (values.shape, values.dtype) and same_bytes(given, values.cpu()):
+            if (given.shape, given.dtype) == (values.shape, values.dtype) and same_bytes(values, given):
                 return recipe
         return None
 
@@ -121,4 +122,4 @@ def _like(traced: Traced, values: torch.Tensor) -> torch.Tensor:
 
 
 def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(one.reshape(-1).view(torch.uint8), other.reshape(-1).view(torch.uint8))
+    return torch.equal(one.reshape(-1).view(torch.uint8).to(other.device), other.reshape(-1).view(torch.uint8))

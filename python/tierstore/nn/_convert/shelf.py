@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,10 +15,16 @@ from ..._torch import file_dtype, file_shape, layout
 from .recipe import Read
 
 _KEY_LENGTH = 32
+_TRIM_EVERY = 4 << 20
 
 
 def info_of(name: str, tensor: torch.Tensor) -> TensorInfo:
     return TensorInfo(name, file_dtype(tensor.dtype), file_shape(tensor), tensor.nbytes)
+
+
+def trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def digest(*facts: object) -> str:
@@ -48,6 +55,14 @@ class Shelf:
         self._store = store
         self._open: dict[str, Model] = {}
         self._served: dict[str, list[str]] = {}  # for each weight, the keys of the entries that it is read from
+        self._untrimmed = 0
+
+    def note_work(self, nbytes: int) -> None:
+        """glibc seldom reuses what a tensor has freed, so work on one after another would grow with the model."""
+        self._untrimmed += nbytes
+        if self._untrimmed >= _TRIM_EVERY:
+            self._untrimmed = 0
+            trim_heap()
 
     def serve(self, weight: str, reads: Iterable[Read]) -> None:
         self._served[weight] = [read.key for read in reads if isinstance(read, Shelved)]
@@ -99,6 +114,7 @@ class Shelf:
             draft.commit()
             if (found := self.get(label)) is None:
                 raise _lost()
+        self.note_work(sum(tensor.nbytes for tensor in tensors.values()))
         return found
 
 

@@ -73,8 +73,10 @@ class Controls(Override):
                     if ordinary.shape == binding.placeholder.shape and torch.equal(ordinary, binding.placeholder):
                         binding.replace(ordinary, binding.placeholder)
 
-    def rewrite(self, module: nn.Module, work: Callable[[], T]) -> T:
-        """Do some work that changes a module's weights for good."""
+    def rewrite(self, modules: Sequence[nn.Module], work: Callable[[], T]) -> T:
+        """Do some work that changes the modules' own weights for good. Inside a call, it can change only copies."""
+        if self._streamer.is_calling():
+            return work()
         if self.graphs:
             raise UnsupportedError(
                 "changing the weights of a model that was loaded with graphs=True is not supported: "
@@ -82,10 +84,14 @@ class Controls(Override):
             )
 
         def run() -> T:
-            with outside_inference_mode(), torch.no_grad(), rewriting(module, self._streamer, self._bindings):
+            with outside_inference_mode(), torch.no_grad(), rewriting(modules, self._streamer, self._bindings):
                 return work()
 
         return self._streamer.alone(run)
+
+    def before_next_call(self, chore: Callable[[nn.Module], None]) -> None:
+        """Have a function called once with the streamed module, while none of its weights is held."""
+        self._streamer.chores.add(chore)
 
     def widen(self, module: nn.Module, dtype: torch.dtype) -> None:
         """Have operators see a module's weights in a dtype, where that holds all their values. None is read now."""

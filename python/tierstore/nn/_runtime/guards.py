@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ... import UnsupportedError
+from .._slots import is_wrapper, slots_in
 from .caller import caller
 from .placeholder import Placeholder
 from .saving import save_to_state_dict
@@ -60,7 +61,8 @@ def guard(root: nn.Module) -> None:
 
 
 def _tensors(module: nn.Module) -> Iterator[torch.Tensor]:
-    return itertools.chain(module.parameters(), module.buffers())
+    for tensor in itertools.chain(module.parameters(), module.buffers()):
+        yield from (slot.tensor for slot in slots_in(vars(tensor), "", set())) if is_wrapper(tensor) else (tensor,)
 
 
 def _train(module: nn.Module, mode: bool = True) -> nn.Module:
@@ -74,14 +76,20 @@ def apply_if_unchanged(
 ) -> Any:
     """Let `to` and its like through only where they would change nothing."""
     kinds = {(p.dtype, p.device) for p in _tensors(module) if isinstance(p, Placeholder) or "weight_name" in vars(p)}
-    for dtype, device in kinds:
+    # PyTorch makes a wrapper anew even so, and no lease would reach the tensors in that one.
+    wrappers = {name: p for name, p in module._parameters.items() if p is not None and is_wrapper(p)}
+    for dtype, device in kinds | {(p.dtype, p.device) for p in wrappers.values()}:
         probe = torch.empty(0, dtype=dtype, device=device)
         if (changed := change(probe)) is not probe:
             raise UnsupportedError(
                 f"moving or casting streamed weights ({dtype} on {device}, to {changed.dtype} on "
                 f"{changed.device}) is not supported: pass device= and dtype= when you load them"
             )
-    return type(module)._apply(module, change, *args, **kwargs)  # type: ignore[no-untyped-call]
+    try:
+        module._parameters.update(dict.fromkeys(wrappers))
+        return type(module)._apply(module, change, *args, **kwargs)  # type: ignore[no-untyped-call]
+    finally:
+        module._parameters.update(wrappers)
 
 
 def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:

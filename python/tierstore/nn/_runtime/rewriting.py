@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,8 +29,8 @@ _Copies = dict[tuple[nn.Module, str], _Copy]
 
 
 @contextlib.contextmanager
-def rewriting(root: nn.Module, streamer: Streamer, bindings: Mapping[Weight, Binding]) -> Iterator[None]:
-    """Give a module ordinary weights for a block. Those that change are then streamed from the cache folder.
+def rewriting(modules: Sequence[nn.Module], streamer: Streamer, bindings: Mapping[Weight, Binding]) -> Iterator[None]:
+    """Give modules ordinary weights for a block. Those that change are then streamed from the cache folder.
 
     If they cannot be published, they stay ordinary, so that no change is lost.
     """
@@ -38,14 +38,15 @@ def rewriting(root: nn.Module, streamer: Streamer, bindings: Mapping[Weight, Bin
         streamer.scheduler.forget()
     copies: _Copies = {}
     try:
-        for module in root.modules():
+        for module in modules:
             # A parameter's copy shows further slots, such as those of its scales.
             while found := _next_streamed(module, bindings):
                 copies[module, found[0].name] = _copy(streamer, *found)
         yield
-        rehearse_all(root, streamer.lender.device)
+        for module in filter(is_quantized, modules):
+            rehearse_all(module, streamer.lender.device)
     finally:
-        _publish(streamer, root, copies)
+        _publish(streamer, modules, copies)
 
 
 def _next_streamed(module: nn.Module, bindings: Mapping[Weight, Binding]) -> tuple[Slot, Binding] | None:
@@ -66,8 +67,8 @@ def _copy(streamer: Streamer, slot: Slot, binding: Binding) -> _Copy:
     return _Copy(binding, tensor, values, values.clone())
 
 
-def _publish(streamer: Streamer, root: nn.Module, copies: _Copies) -> None:
-    found = [each for module in root.modules() for each in _successors(module, copies)]
+def _publish(streamer: Streamer, modules: Sequence[nn.Module], copies: _Copies) -> None:
+    found = [each for module in modules for each in _successors(module, copies)]
     changed = {copy.binding.weight: values for copy, _, _, values in found if not same_bytes(values, copy.before)}
     if changed:
         streamer.amend(changed)

@@ -6,13 +6,15 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._compat import disabled_torch_function, make_wrapper_subclass, tree_map_only
+from .._compat import disabled_torch_function, make_wrapper_subclass, transform_subclass, tree_map_only
 from .._convert.trace import Trace
+from .._slots import is_wrapper
 from .caller import caller
 from .placeholder import Placeholder
 
@@ -35,15 +37,35 @@ def copying_with(copier: Copier) -> Iterator[None]:
 def save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """Save copies, since the device may not hold all the weights. Tied weights share one."""
     own: dict[str, Any] = {}
-    type(module)._save_to_state_dict(module, own, prefix, keep_vars)
+    type(module)._save_to_state_dict(_safe_to_save(module), own, prefix, keep_vars)
     for key, value in own.items():
         if isinstance(value, Placeholder) and not keep_vars:
             earlier_key, earlier = value.weight.saved_as
             copy = earlier()
             if copy is None or saved.get(earlier_key) is not copy:
-                copy = (_copier.get() or (Deferred if caller() in _LIBRARIES else Placeholder.cpu))(value)
+                copier = _copier.get() or (Deferred if caller() in _LIBRARIES else Placeholder.cpu)
+                # transformers looks up what is on the meta device by its name, which a quantizer's scales lack.
+                has_name = key.removeprefix(prefix) in (*module._parameters, *module._buffers)
+                copy = value.cpu() if copier is offloaded and not has_name else copier(value)
             value.weight.saved_as, value = (key, weakref.ref(copy)), copy
         saved[key] = value
+
+
+def _safe_to_save(module: nn.Module) -> nn.Module:
+    """Return a twin with a copy of the weight, if a quantizer's saving could not do with a placeholder."""
+    weight: Any = module._parameters.get("weight")
+    state = getattr(weight, "quant_state", None)
+    saves_itself = type(module)._save_to_state_dict is not nn.Module._save_to_state_dict
+    if is_wrapper(weight) and (saves_itself or _copier.get()):  # Quanto and torchao want plain tensors inside
+        ordinary = transform_subclass(weight, lambda _, inner: inner.cpu())
+    elif isinstance(weight, Placeholder) and getattr(state, "packing_format_for_cpu", False):
+        ordinary = nn.Parameter(weight.cpu(), False)  # bitsandbytes undoes its repacking in place
+        vars(ordinary)["quant_state"] = deepcopy(state)
+    else:
+        return module
+    twin = type(module).__new__(type(module))
+    vars(twin).update(vars(module), _parameters=module._parameters | {"weight": ordinary})
+    return twin
 
 
 def offloaded(placeholder: Placeholder) -> torch.Tensor:

@@ -55,6 +55,7 @@ class Scheduler:
         self._pass: Hold | None = None
         self._last: Pattern | None = None
         self._repeated = self._captured = self._asleep = False
+        self._rested = False  # whether it is known to be asleep: Ctrl-C may have cut that short, or its waking
         self._looks = self._served = self._pause = 0
         self._next_pause = _FIRST_PAUSE
 
@@ -265,9 +266,10 @@ class Scheduler:
             return
         if not keep_ram:
             self.forget()
-        elif not self._asleep:
-            self._asleep = True
+        elif not (self._asleep and self._rested):
+            self._rested, self._asleep = False, True
             self.turns.sleep("ram")
+            self._rested = True
 
     def sleep(self, to: Literal["ram", "nvme"]) -> None:
         if not self._graphs:
@@ -283,6 +285,7 @@ class Scheduler:
         if self.turns is None or self.in_pass or not (self._yields or self._asleep):
             return
         try:
+            self._rested = False
             self.turns.wake()
             self._asleep = False
         except (ClosedError, TooLargeError, DamagedError, BusyError) as error:

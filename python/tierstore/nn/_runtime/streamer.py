@@ -49,6 +49,7 @@ class Streamer:
         self.nbytes = sum(weight.nbytes for weight in bindings)
         self._dense_bytes = root.nbytes
         self.seat: Seat | None = None
+        self.chores: set[Callable[[nn.Module], None]] = set()  # for before the next call
         self._running = False
         self._fits = False  # whether the last call leased the whole model at once
         self._plan = Plan()  # the one that is installed
@@ -144,10 +145,21 @@ class Streamer:
             self.scheduler.drop()
             self.scheduler = None
 
+    def is_calling(self) -> bool:
+        return self._running and self.lender.is_entered()
+
+    def _do_chores(self) -> None:
+        for chore in list(self.chores):
+            if (root := self._root.module()) is not None:
+                chore(root)
+            self.chores.discard(chore)
+
     def call(self, module: nn.Module, node: Node, args: Any, kwargs: Any) -> Any:
         work = partial(type(module)._call_impl, module, *args, **kwargs)
         if self._running and self.lender.is_entered():
             return self._run(node, work)
+        if self.chores:
+            self.alone(self._do_chores)
         if self.resident:
             self.lender.scoped(self.wake)
             return work()
@@ -161,7 +173,7 @@ class Streamer:
     def keep_resident(self) -> Iterator[None]:
         """Let the calls in a block share one lease, if the last call found that the model fits."""
         lender = self.lender
-        if not self._fits or self._experts or lender.is_entered():
+        if not self._fits or self._experts or self.chores or lender.is_entered():
             yield
             return
         with lender.lock:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import math
 import os
@@ -58,7 +59,7 @@ class Loading:
             model, report = cls.from_pretrained(name, low_cpu_mem_usage=True, output_loading_info=True, **options)
         self._check(model, report)
         if quantizer := getattr(model, "hf_quantizer", None):
-            first_calls(model, self._bench, model.dtype, name, quantizer.quantization_config.quant_method)
+            first_calls(model, self._bench, name, quantizer.quantization_config.quant_method)
         return (model, report) if wants_report else model
 
     def close(self) -> None:
@@ -100,6 +101,8 @@ class Loading:
         model = options["model"]
         mismatched: list[Any] = []
         errors: list[str] = []
+        if state:  # which diffusers asks for with each batch, and a quantizer cannot give once a layer is loaded
+            vars(model)["state_dict"] = functools.partial(dict, model.state_dict())
         for paths, batch in _batches(model, state):  # a quantizer needs real tensors
             bench = self._bench()
             real = {name: bench.real(tensor) for name, tensor in batch.items()}
@@ -108,6 +111,7 @@ class Loading:
             for path in paths:
                 bench.empty(path, weight_slots(model.get_submodule(path)))
         if state:
+            del model.state_dict
             self._patches.enter_context(post_init_by_module(model, self._bench))
         return None, None, mismatched, errors
 

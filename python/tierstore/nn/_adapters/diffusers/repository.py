@@ -15,7 +15,7 @@ from .compat import is_model, is_pipeline
 
 def find_class(name: str, wanted: type | None, options: Mapping[str, Any]) -> Any:
     """Return the class of diffusers that loads a folder or a repository, or None if it is not that library's."""
-    if wanted is not None:
+    if wanted is not None and wanted.__module__ != "diffusers.models.auto_model":  # which goes by the config too
         is_auto = wanted.__module__.startswith("diffusers.")
         return wanted if is_auto or is_model(wanted) or is_pipeline(wanted) else None
     if options.get("gguf_file") or options.get("config") is not None:

@@ -34,7 +34,13 @@ class Adapter:
     _locating: dict[str, Any]
 
     def load_into(self, model: Any) -> None:
-        model.load_adapter(self.name, adapter_name=self._adapter_name, adapter_kwargs=self._locating)
+        import peft
+
+        report = model.load_adapter(self.name, adapter_name=self._adapter_name, adapter_kwargs=dict(self._locating))
+        if any(".modules_to_save." in name for name in report.missing_keys):  # transformers 5.17 leaves them random
+            saved = peft.load_peft_weights(self.name, device="cpu", **self._locating)
+            state = {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
+            peft.set_peft_model_state_dict(model, state, self._adapter_name)
         model.eval()
 
 

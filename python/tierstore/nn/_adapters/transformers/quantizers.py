@@ -158,7 +158,7 @@ class Quantizing:
         return True
 
     def finish(self, name: str) -> None:
-        first_calls(self._model, self._bench, self._config.dtype, name, self._settings.quant_method)
+        first_calls(self._model, self._bench, name, self._settings.quant_method)
 
 
 def _is_pure(operation: object) -> bool:
