@@ -19,7 +19,7 @@ LINTER := build/tools/$(LINT_VERSION)/golangci-lint
 lint-go tools: $(LINTER)
 endif
 
-# The engines' environments are large, and uv fills them much faster than pip. Use the one on PATH, or else install our own.
+# The environments are large, and uv fills them much faster than pip. Use the one on PATH, or else install our own.
 ifeq ($(shell command -v uv),)
 OWN_UV := build/tools/uv/bin/uv
 endif
@@ -56,9 +56,9 @@ venv-oldest-cpu: $(CPU_VENV)/.tierstore-requirements
 
 $(VENV)/.tierstore-requirements: python/tests/requirements.txt
 $(OLDEST_VENV)/.tierstore-requirements: python/tests/requirements-oldest.txt
-$(VENV)/.tierstore-requirements $(OLDEST_VENV)/.tierstore-requirements:
-	test -x $(@D)/bin/python || python3 -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile -r $<
+$(VENV)/.tierstore-requirements $(OLDEST_VENV)/.tierstore-requirements: | $(OWN_UV)
+	test -x $(@D)/bin/python || $(UV) venv --quiet --seed --python python3 $(@D)
+	$(UV) pip install --quiet --python $(@D)/bin/python -r $^
 	touch $@
 
 # PyPI has only CUDA builds of PyTorch, and CPU builds lack some of their functions.

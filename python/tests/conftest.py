@@ -19,6 +19,9 @@ import tierstore
 def pytest_configure():
     # A shell has its background jobs ignore SIGINT, and their children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The models are tiny, and spinning threads slow whatever runs beside them.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_runtest_setup(item):

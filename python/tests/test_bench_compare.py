@@ -36,6 +36,8 @@ def safe_open(paths, *_, **__):
     out = tmp_path / "out.json"
     out.write_text(json.dumps({"parts": {"limits": "an earlier run"}}))
     paths = os.pathsep.join([str(tmp_path), str(Path(tierstore.__file__).parents[1])])
+    if not hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        pytest.skip("the experts' part uses graphs, which need a later PyTorch")
     parts = ["warm", "offload", "experts", "socket", "swap"]
     command = [sys.executable, BENCH / "compare.py", "--device=cpu", "--quick", "--out", out, "--only", *parts]
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
@@ -52,7 +54,10 @@ def safe_open(paths, *_, **__):
         "forward": {"transformers", "tierstore"},
         "generate": {"transformers", "tierstore"},
         "offload-50": {"ideal for raw bytes", "accelerate, disk", "hand-written overlap", *ours},
-        "experts": {"tierstore"},
+        "table-25": {"tierstore, packed on the link alone", *ours},
+        "experts-25": ours,
+        "prompt": {"all in VRAM", *ours},
+        "experts-disk": {"tierstore"},
         "restart": {"from_pretrained", "tierstore, connected"},
         "socket-100": served,
         "socket-50": served,

@@ -83,6 +83,8 @@ def test_arguments_that_cannot_apply(saved, tmp_path):
     assert isinstance(absent.value, tierstore.NotFoundError)
     with pytest.raises(tierstore.ArgumentError, match="device_map"):
         tierstore.from_pretrained(folder, device_map="auto")
+    with pytest.raises(tierstore.ArgumentError, match=r"cache_size= .*tierstore\.Store"):
+        tierstore.from_pretrained(folder, cache_size="1GiB")
     with tierstore.Store("cpu") as store:
         with pytest.raises(tierstore.ArgumentError, match="store= was passed with ram"):
             tierstore.from_pretrained(folder, store=store, ram="1GiB")

@@ -16,6 +16,7 @@ from ..._convert.quantized import cannot_run
 from . import compat
 
 LOCATING = ("revision", "subfolder", "token", "proxies", "local_files_only", "force_download")
+_OF_A_STORE = ("cache_size", "client_vram", "metrics", "reads", "trace")
 _PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan", "tp_size", "distributed_config", "state_dict")
 
 
@@ -25,6 +26,8 @@ def check_arguments(name: str, options: Mapping[str, Any]) -> None:
             raise ArgumentError(
                 f"{option}= does not apply, since the store places the weights: use device=, vram= and ram="
             )
+    for option in options.keys() & _OF_A_STORE:
+        raise ArgumentError(f"{option}= is a store's setting: pass it to tierstore.Store, and that as store=")
     if os.path.isfile(name):
         raise ArgumentError(f"{name} is a file: pass the folder that holds it and config.json, or use attach")
     if name.startswith((os.sep, ".")) and not os.path.exists(name):
