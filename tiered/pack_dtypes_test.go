@@ -51,7 +51,7 @@ func TestAScheduleKeepsOtherDTypesPacked(t *testing.T) {
 		if strings.Contains(t.Name(), connected) {
 			t.Skip("a connected store has no schedules")
 		}
-		f := gaussianOf(t, d, scheduled, 2<<20) // smaller steps would not gain the time of a launch
+		f := gaussianOf(t, d, 16, 2<<20) // smaller steps would not gain the time of a launch
 		p := packedRig(t, f, dev, f.bytes*8/10).schedule(tiered.ScheduleOptions{})
 		p.pass()
 		if held := p.Status(); held.PackedBytes == 0 || held.LinkBytes > held.StreamedBytes*9/10 {

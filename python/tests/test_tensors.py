@@ -59,8 +59,16 @@ def test_leased_as_torch(file, tensors, device):
         assert_same(leased(store.load(file)), tensors, device)
 
 
+def takes_its_own(tensor):
+    """An older PyTorch has no DLPack codes for FP8."""
+    try:
+        return torch.from_dlpack(tensor).dtype is tensor.dtype
+    except (RuntimeError, BufferError):
+        return False
+
+
 def test_torch_from_dlpack(file, tensors, device):
-    tensors.pop("F4", None)
+    tensors = {name: tensor for name, tensor in tensors.items() if name != "F4" and takes_its_own(tensor)}
     with Store(device) as store, store.load(file, groups=[Group("all", list(tensors))]).acquire("all") as lease:
         assert_same({name: torch.from_dlpack(lease[name]) for name in lease}, tensors, device)
         assert torch.from_dlpack(lease["BF16"]).data_ptr() == lease["BF16"].address
