@@ -337,6 +337,15 @@ def test_a_pipeline_is_saved_as_it_was(flux, stream, tmp_path):
     assert torch.equal(painted(plain(tmp_path / "again")), painted(plain(flux)))
 
 
+@pytest.mark.parametrize("file", ["model_index.json", "vae/config.json"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_that_diffusers_cannot_read_is_named_with_the_cause(flux, stream, tmp_path, file, encoding):
+    shutil.copytree(flux, folder := tmp_path / "edited")
+    (folder / file).write_text((flux / file).read_text(), encoding=encoding)
+    with pytest.raises(tierstore.CheckpointError, match=f"{file}.*byte-order mark"):
+        stream(folder)
+
+
 def test_refusals(flux, stream, tmp_path, cache):
     with pytest.raises(tierstore.UnsupportedError, match="graphs=True"):
         stream(flux, graphs=True)

@@ -19,7 +19,14 @@ from ._adapters.transformers.adapter_folder import find_adapter
 from ._adapters.transformers.experts import IMPLEMENTATION
 from ._adapters.transformers.loading import Loading
 from ._adapters.transformers.remote import stand_in
-from ._adapters.transformers.repository import check_arguments, find_class, find_weights, quantizer_options, read_config
+from ._adapters.transformers.repository import (
+    check_arguments,
+    explaining_bad_json,
+    find_class,
+    find_weights,
+    quantizer_options,
+    read_config,
+)
 from ._bind import How, bind, opened
 from ._convert.state import settle
 from ._pipeline import attach_pipeline, refuse_graphs
@@ -70,7 +77,8 @@ def from_pretrained(
             if "Pipeline" in diffusers_class.__name__ or is_pipeline(diffusers_class)
             else _load_diffusers
         )
-        return load(how, diffusers_class, name, **options)
+        with explaining_bad_json():
+            return load(how, diffusers_class, name, **options)
 
 
 def _torch_dtype(dtype: Any) -> Any:

@@ -42,6 +42,19 @@ def find_file(name: str, file: str, options: Mapping[str, Any]) -> str | None:
         return None
 
 
+@contextlib.contextmanager
+def explaining_bad_json(what: str | None = None) -> Iterator[None]:
+    """Both libraries say only that a file is not valid."""
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
+            raise
+        raise CheckpointError(
+            f"{what or str(error).rstrip('.')} ({error.__context__}): save it as JSON, in UTF-8 with no byte-order mark"
+        ) from None
+
+
 def read_config(name: str, options: Mapping[str, Any]) -> Any:
     compat.check()
     from transformers import AutoConfig, PreTrainedConfig
@@ -50,15 +63,8 @@ def read_config(name: str, options: Mapping[str, Any]) -> Any:
     if not isinstance(config, PreTrainedConfig):
         code = {option: options.get(option) for option in ("trust_remote_code", "code_revision")}
         code |= {"gguf_file": options["gguf_file"]} if options.get("gguf_file") else {}
-        try:
+        with explaining_bad_json(f"transformers cannot read the config.json of {name}"):
             config = AutoConfig.from_pretrained(config or name, **code, **_locating(options))
-        except OSError as error:
-            if not isinstance(error.__context__, json.JSONDecodeError | UnicodeDecodeError):
-                raise
-            raise CheckpointError(
-                f"transformers cannot read the config.json of {name} ({error.__context__}): "
-                "save it as JSON, in UTF-8 with no byte-order mark"
-            ) from None
     return config
 
 
