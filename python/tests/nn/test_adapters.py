@@ -123,6 +123,15 @@ def test_unmerged_and_merged(saved, stream, tmp_path, kind):
     assert_same(stream(base), plain(base))
 
 
+def test_merging_changes_no_bit_on_any_device(saved, load, device, tmp_path):
+    adapter = trained(plain(base := saved("llama", device)), tmp_path / "lora", target_modules="all-linear")
+    models, ids = [peft.PeftModel.from_pretrained(each, adapter) for each in load(base, 0.7)], IDS.to(device)
+    for step in (lambda model: model, lambda model: model.merge_and_unload()):
+        model, reference = models = [step(each) for each in models]
+        for _ in range(4):
+            assert torch.equal(logits(model, ids), logits(reference, ids))
+
+
 @pytest.mark.parametrize("source", ["converted", "published"])
 def test_merging_two_adapters_and_back(saved, stream, tmp_path, cache, source):
     base = saved("llama", "cpu")

@@ -34,8 +34,8 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-def reference(folder, options):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map="cpu", **copy.deepcopy(options))
+def reference(folder, options, device="cpu"):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, device_map=device, **copy.deepcopy(options))
 
 
 def streamed(folder, cache, options, **budgets):
@@ -86,6 +86,21 @@ def test_other_weights_stay_quantized(folder, cache, method):
     model = methods.plain()
     size = assert_streams(folder, cache, method(folder, model))
     assert size < sum(parameter.nbytes for parameter in model.parameters()) / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("method", [methods.nf4, methods.llm_int8, methods.int4, methods.gguf, *WHILE_LOADING])
+def test_the_same_logits_on_a_gpu(folder, cache, method, graphs):
+    options, ids = method(folder, methods.plain(scale=4, num_hidden_layers=8)), IDS.cuda()
+    want = logits(reference(folder, options, "cuda"), ids)
+    with (whole := streamed(folder, cache, options, device="cuda")).tierstore:
+        size = held_bytes(whole)
+    model = streamed(folder, cache, options, device="cuda", vram=size * 2 // 3, graphs=graphs)
+    with model.tierstore:
+        for _ in range(4):
+            assert torch.equal(logits(model, ids), want)
+        assert model.tierstore.stats()["bytes_uploaded"] > size
 
 
 @pytest.mark.parametrize("method", [methods.fp8, methods.int4, methods.gguf])
