@@ -6,10 +6,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tables import ACCELERATE, ASLEEP, LIMIT, OVERLAP, PACKED, RAW, RESIDENT, VLLM, WHOLE, NoFigureError, Results, table
+from tables import (
+    ACCELERATE,
+    ASLEEP,
+    LIMIT,
+    OVERLAP,
+    PACKED,
+    RAW,
+    RESIDENT,
+    UVA,
+    VLLM,
+    WHOLE,
+    NoFigureError,
+    Results,
+    table,
+)
 
 _PEER, _OFFLOADER, _IDEAL = "the fastest peer", "vLLM's better offloader", "the ideal for raw bytes"
 _SLOWER = "the slower of link and compute"
+_PEAK = "peak_ram_beyond_resident_bytes"
 
 
 class Bar(NamedTuple):
@@ -59,6 +74,18 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
         slower = max(r.median("prompt", RESIDENT), r.detail("prompt", PACKED, "link_ms"))
         return slower / r.median("prompt", PACKED)
 
+    def beside_uva(percent: int) -> float:
+        return r.median(f"experts-{percent}", PACKED) / r.median(f"vllm-experts-{percent}-1", UVA)
+
+    def ram_to_spare() -> float:
+        engines = [
+            notes for part in r.parts.values() for c in part["comparisons"] for notes in c.get("details", {}).values()
+        ]
+        peaks = [(notes["ram_budget_bytes"], notes[_PEAK]) for notes in engines if _PEAK in notes]
+        if not peaks:
+            raise NoFigureError
+        return min((budget + (512 << 20)) / max(peak, 1) for budget, peak in peaks)
+
     def four_bits() -> float:
         return max(r.speedup("four-bits", RAW, other) for other in (LIMIT, RESIDENT))
 
@@ -74,19 +101,23 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
             Bar(work, "the link", 0.92, share(RAW, "link_share")),
             Bar("The same, packed", "the link", 0.85, share(PACKED, "link_share")),
         ]
+    for percent in (25, 50):
+        work = f"`generate()` with {percent}% of the experts in VRAM, packed"
+        bars[f"experts-{percent}"] = [Bar(work, UVA, 1.5, partial(beside_uva, percent))]
     bars["prompt"] = [Bar("A mixture's long prompt, packed", _SLOWER, 0.85, prompt)]
     bars["four-bits"] = [Bar("Decoding in four bits, half in VRAM", _SLOWER, 0.85, four_bits)]
 
     add("vllm-load", "Loading into vLLM", "its default loader", 5, RAW, VLLM)
     add("vllm-load", "The same, packed", _PEER, 1, PACKED)
-    add("vllm-dense-1", "vLLM, all in VRAM", "vLLM alone", 0.99, WHOLE, RESIDENT)
     for batch, mixture in ((1, 1.8), (32, 1.3)):
+        add(f"vllm-dense-{batch}", f"vLLM, all in VRAM, batch {batch}", "vLLM alone", 0.99, WHOLE, RESIDENT)
         add(f"vllm-dense-{batch}", f"vLLM, half in VRAM, batch {batch}", _OFFLOADER, 0.97, RAW)
         add(f"vllm-dense-{batch}", "The same, packed", _OFFLOADER, 2, PACKED)
         work = f"vLLM, a quarter of the experts in VRAM, packed, batch {batch}"
         add(f"vllm-experts-25-{batch}", work, _OFFLOADER, mixture, PACKED)
     add("vllm-experts-fp8-1", "vLLM, a quarter of FP8 experts in VRAM", _OFFLOADER, 1.4, RAW)
     add("vllm-dense-fp8-1", "vLLM, half of an FP8 model in VRAM, packed", _OFFLOADER, 1.3, PACKED)
+    bars["vllm-sleep"] = [Bar("The RAM budget and 512 MiB", "the peak beyond a resident vLLM's", 1, ram_to_spare)]
     add("vllm-sleep", "vLLM's first sleep", "its own", 10, ASLEEP)
     add("vllm-wake", "Its wake from RAM, packed", "its level 1", 1.2, ASLEEP)
     add("vllm-wake-deep", "Its wake from the page cache, packed", "its level 2", 5, ASLEEP)

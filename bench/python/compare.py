@@ -23,7 +23,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from datetime import datetime, timezone
-from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ from typing import Any
 # Otherwise an import that asks whether there is a GPU starts the driver, which does not survive a fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+import dfloat
 import diffusion
 import experts
 import graphs
@@ -50,7 +50,7 @@ import tierstore
 
 RESULTS = Path(__file__).resolve().parents[1] / "results" / "latest.json"
 PEERS = "torch transformers accelerate safetensors fastsafetensors runai-model-streamer instanttensor"
-PEERS += " bitsandbytes diffusers flextensor mmgp vllm"
+PEERS += " bitsandbytes dfloat11 diffusers flextensor mmgp vllm"
 CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 TIMEOUT = 3600
 
@@ -68,15 +68,14 @@ PARTS: dict[str, Callable[[Setup], Iterator[dict[str, Any]]]] = {
     "offload": offload.compare,
     "graphs": graphs.compare,
     "compiled": graphs.compiled,
+    "dfloat11": dfloat.compare,
     "experts": experts.compare,
     "four-bits": quantized.four_bits,
     "diffusion": diffusion.compare,
     "vllm-load": serving.loading,
     "vllm-dense": serving.dense,
-    "vllm-dense-fp8": serving.fp8_dense,
-    "vllm-experts-25": partial(serving.mixture, percent=25),
-    "vllm-experts-50": partial(serving.mixture, percent=50),
-    "vllm-experts-fp8": serving.fp8_mixture,
+    "vllm-experts": serving.mixture,
+    "vllm-fp8": serving.fp8,
     "socket": sharing.compare,
     "swap": swap.compare,  # last, since the disk stays busy with its copies
 }

@@ -6,7 +6,8 @@ Each contender has a process of its own. They run one after another, so that the
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,10 +15,10 @@ from typing import Any
 
 import pagecache
 import torch
-from harness import Comparison, Setup, run_tierctl, say, timed
+from harness import Comparison, Setup, run_tierctl, timed
 from loading import checksum
 from tables import PACKED, RAW, RESIDENT
-from worker import Worker
+from worker import Worker, WorkerError, run_apart, start_all
 
 import tierstore
 
@@ -28,7 +29,7 @@ _WARM_IMAGES = 3
 _TIMEOUT = 300
 
 
-def _write(setup: Setup, folder: Path) -> Iterator[None]:
+def _write(setup: Setup, folder: Path) -> None:
     import diffusers
 
     torch.manual_seed(0)
@@ -41,7 +42,6 @@ def _write(setup: Setup, folder: Path) -> Iterator[None]:
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     pipe = diffusers.FluxPipeline(scheduler=scheduler, vae=vae, transformer=transformer, **_NO_TEXT)
     pipe.to(dtype=torch.bfloat16).save_pretrained(folder)
-    yield
 
 
 def _plain(folder: Path) -> Any:
@@ -98,7 +98,7 @@ class _Run:
 def _paint(setup: Setup, pipe: Any, output: str) -> torch.Tensor:
     side, tokens = (64, 8) if setup.quick else (1024, 512)
     random = torch.Generator().manual_seed(0)
-    text = torch.randn(1, tokens, 4096, generator=random).to(setup.device, torch.bfloat16)
+    text = torch.randn(1, tokens, 4096, generator=random, device="cpu").to(setup.device, torch.bfloat16)
     pipe.set_progress_bar_config(disable=True)
     options = {"height": side, "width": side, "num_inference_steps": _STEPS, "generator": random, "output_type": output}
     return pipe(prompt_embeds=text, pooled_prompt_embeds=text[:, 0, :768], **options).images
@@ -108,10 +108,11 @@ def _free_vram(setup: Setup) -> int:
     return torch.cuda.mem_get_info()[0] if setup.on_gpu else 0
 
 
-def _run(setup: Setup, folder: Path, load: Callable[[Setup, Path], Any]) -> Iterator[_Run]:
+def _run(setup: Setup, folder: Path, load: Callable[[Setup, Path], Any]) -> Iterator[_Run | None]:
     from diffusers import FluxPipeline  # noqa: F401  # no contender pays for the import
 
     torch.zeros(1, device=setup.device)
+    yield None
     free, pipes = _free_vram(setup), []
     first, _ = timed(lambda: pipes.append(load(setup, folder)) or _paint(setup, pipes[0], "pt"))
     if setup.on_gpu:
@@ -133,10 +134,35 @@ def _contenders(size: int, percent: int) -> dict[str, Callable[[Setup, Path], An
     }
 
 
+def _outcome(worker: Worker, ready: Future[None]) -> _Run | WorkerError:
+    with closing(worker):
+        try:
+            ready.result()
+            return next(worker)
+        except WorkerError as error:
+            return error
+
+
+def _summaries(percent: int, runs: dict[str, _Run | WorkerError]) -> Iterator[dict[str, Any]]:
+    step = Comparison(f"diffusion-{percent}", f"A denoising step, with {percent}% of the model in VRAM", "ms")
+    first = Comparison(f"first-image-{percent}", f"The first image of {_STEPS} steps, with the same", "ms")
+    if isinstance(resident := runs[RESIDENT], WorkerError):
+        raise resident
+    for name, run in runs.items():
+        with step.attempt(name):
+            if isinstance(run, WorkerError):
+                raise run
+            if run.latents != resident.latents:
+                raise RuntimeError("the latents differ from the resident model's")
+            step.samples[name], first.samples[name] = run.step_ms, [run.first_image_ms]
+            step.note(name, total_vram_bytes=run.vram_bytes)
+    first.failed = step.failed
+    yield from (step.summary(), first.summary())
+
+
 def compare(setup: Setup) -> Iterator[dict[str, Any]]:
     folder = setup.scratch / "flux"
-    with closing(Worker(partial(_write, setup, folder), _TIMEOUT)) as writer:
-        next(writer)
+    run_apart(partial(_write, setup, folder), _TIMEOUT)
     files = sorted(folder.rglob("*.safetensors"))
     size = sum(file.stat().st_size for file in files if file.parent.name == "transformer")
     run_tierctl("pack", folder, "--cache-dir", setup.cache, "--cache-size", 2 * (setup.size + size) + (1 << 30))
@@ -146,29 +172,13 @@ def compare(setup: Setup) -> Iterator[dict[str, Any]]:
         "diffusers, leaf offload": partial(_groups, {"offload_type": "leaf_level"}),
         "diffusers, block offload": partial(_groups, {"offload_type": "block_level", "num_blocks_per_group": 1}),
     }
-    runs: dict[tuple[str, int | None], _Run] = {}
-    failed: dict[str, str] = {}
-
-    def measure(name: str, load: Callable[[Setup, Path], Any], percent: int | None) -> _Run:
-        if (name, percent) not in runs:
-            with closing(Worker(partial(_run, setup, folder, load), _TIMEOUT)) as worker:
-                runs[name, percent] = next(worker)
-            say(f"  {name}, {percent}: {min(runs[name, percent].step_ms):.1f} ms")
-        if runs[name, percent].latents != runs[RESIDENT, None].latents:
-            raise RuntimeError("the latents differ from the resident model's")
-        return runs[name, percent]
-
-    for percent in (50,) if setup.quick else (50, 25, 10):
-        step = Comparison(f"diffusion-{percent}", f"A denoising step, with {percent}% of the model in VRAM", "ms")
-        first = Comparison(f"first-image-{percent}", f"The first image of {_STEPS} steps, with the same", "ms")
-        step.failed = {name: why for name, why in failed.items() if name in unbudgeted}
-        for name, load in (unbudgeted | _contenders(size, percent)).items():
-            if name in step.failed:
-                continue
-            with step.attempt(name):
-                run = measure(name, load, None if name in unbudgeted else percent)
-                step.samples[name], first.samples[name] = run.step_ms, [run.first_image_ms]
-                step.note(name, total_vram_bytes=run.vram_bytes)
-        first.failed = failed = step.failed
-        yield step.summary()
-        yield first.summary()
+    percents = (50,) if setup.quick else (50, 25, 10)
+    loads = {(name, 0): load for name, load in unbudgeted.items()}
+    loads |= {(name, percent): load for percent in percents for name, load in _contenders(size, percent).items()}
+    with ExitStack() as workers:
+        started = start_all(workers, {key: partial(_run, setup, folder, load) for key, load in loads.items()}, _TIMEOUT)
+        runs: dict[tuple[str, int], _Run | WorkerError] = {}
+        for percent in percents:
+            keys = [key for key in loads if key[1] in (0, percent)]
+            runs |= {key: _outcome(*started[key]) for key in keys if key not in runs}
+            yield from _summaries(percent, {key[0]: runs[key] for key in keys})

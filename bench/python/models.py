@@ -18,8 +18,8 @@ def _random(config: Any, device: str) -> Any:
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def write_small(folder: Path, device: str) -> None:
-    layers, hidden = (8, 256) if device == "cpu" else (16, 1024)
+def write_small(folder: Path, device: str, hidden: int = 1024) -> None:
+    layers, hidden = (8, 256) if device == "cpu" else (16, hidden)
     config = transformers.LlamaConfig(
         num_hidden_layers=layers,
         hidden_size=hidden,

@@ -10,7 +10,7 @@ import math
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -19,15 +19,16 @@ from pathlib import Path
 from typing import Any
 
 import pagecache
-from harness import Comparison, Setup, run_tierctl, timed
+from harness import SLOW_ROUNDS, Comparison, Setup, run_tierctl, timed
 from models import write_fp8, write_mixture
 from tables import ASLEEP, PACKED, PREFETCH, RAW, RESIDENT, UVA, VLLM, WHOLE
-from worker import Worker
+from worker import Started, give, run_apart, start_all
 
 _TIMEOUT = 900
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _QUIET |= {"NCCL_SOCKET_IFNAME": "lo", "AWS_EC2_METADATA_DISABLED": "true", "VLLM_LOGGING_LEVEL": "WARNING"}
 _BATCHES = (1, 32)
+_FAST = (128, 128)
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Engine:
 
     folder: Path
     options: dict[str, Any] = field(default_factory=dict)
-    tokens: int = 12  # a sample of decoding has so many steps
+    steps: tuple[int, int] = (12, 4)  # in a sample of decoding, at each batch size
 
     def through(self, **settings: Any) -> Engine:
         return self.having(load_format="tierstore", model_loader_extra_config=settings)
@@ -100,17 +101,9 @@ def _decoding(engine: Engine) -> Iterator[Any]:
             _generate(llm, batch, 3, detokenize=False)
     yield _answer(llm), peak.result(), engine.options.get("model_loader_extra_config", {}).get("ram")
     while True:
-        for batch in _BATCHES:
-            count = engine.tokens if batch == 1 else max(engine.tokens // 16, 4)
+        for batch, count in zip(_BATCHES, engine.steps, strict=True):
             short, long = (timed(partial(_generate, llm, batch, n, detokenize=False))[0] for n in (1, 1 + count))
             yield batch * count / (long - short)
-
-
-def _start_all(workers: ExitStack, scripts: dict[str, Callable[[], Iterator[Any]]]) -> dict[str, tuple[Worker, Any]]:
-    """Start the engines side by side. Each gives its first value, or its error."""
-    started = {name: workers.enter_context(closing(Worker(script, _TIMEOUT))) for name, script in scripts.items()}
-    with ThreadPoolExecutor(len(started)) as pool:
-        return {name: (worker, pool.submit(next, worker)) for name, worker in started.items()}
 
 
 def _difference(got: list[dict[int, float]], want: list[dict[int, float]]) -> float:
@@ -128,7 +121,7 @@ def _spread(got: list[dict[int, float]], want: list[dict[int, float]]) -> float:
     return max(max(shifts, default=math.inf) - min(shifts, default=0) for shifts in steps)
 
 
-def _race(setup: Setup, key: str, title: str, started: dict[str, tuple[Worker, Any]]) -> Iterator[dict[str, Any]]:
+def _race(setup: Setup, key: str, title: str, started: dict[str, Started]) -> Iterator[dict[str, Any]]:
     results = [Comparison(f"{key}-{batch}", f"{title}, batch {batch}", "tokens/s") for batch in _BATCHES]
     first, samples = results[0], {name: [] for name in started}
 
@@ -190,7 +183,7 @@ def _sleeping(engine: Engine) -> Iterator[Any]:
         yield [1e3 * seconds for seconds in times]
 
 
-def _sleep(setup: Setup, started: dict[str, tuple[Worker, Any]]) -> Iterator[dict[str, Any]]:
+def _sleep(setup: Setup, started: dict[str, Started]) -> Iterator[dict[str, Any]]:
     titles = {
         0: ("sleep", "The first sleep"),
         1: ("wake", "A wake from level 1"),
@@ -206,43 +199,37 @@ def _sleep(setup: Setup, started: dict[str, tuple[Worker, Any]]) -> Iterator[dic
     yield from (result.summary() for result in results.values())
 
 
-def _load_time(engine: Engine) -> Iterator[float]:
+def _load_time(engine: Engine) -> Iterator[Any]:
+    """Give a sign when the model is built, and then the milliseconds that its weights take."""
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-    class Loaded(BaseException):
-        """Ends the start, of which the rest is the same for every loader."""
-
-    def timed_load(loader: Any, *args: Any, **kwargs: Any) -> None:
+    def timed_load(loader: Any, *args: Any, **kwargs: Any) -> Any:
         def load_weights(*args: Any) -> None:
-            raise Loaded(timed(lambda: type(loader).load_weights(loader, *args))[0])
+            give(None)
+            give(1e3 * timed(lambda: type(loader).load_weights(loader, *args))[0])
 
         loader.load_weights = load_weights
-        load_model(loader, *args, **kwargs)
+        return load_model(loader, *args, **kwargs)
 
     load_model, BaseModelLoader.load_model = BaseModelLoader.load_model, timed_load
-    try:
-        engine.having(enforce_eager=True).start()
-    except Loaded as loaded:
-        yield 1e3 * loaded.args[0]
+    yield engine.having(enforce_eager=True).start()
 
 
 def loading(setup: Setup) -> Iterator[dict[str, Any]]:
     _prepare(setup)
     pagecache.make_warm(setup.files)
     setup.pack()
-    result, engine = (
-        Comparison("vllm-load", "Loading the weights into vLLM, from the page cache", "ms"),
-        Engine(setup.folder),
-    )
+    result = Comparison("vllm-load", "Loading the weights into vLLM, from the page cache", "ms")
+    engine = Engine(setup.folder)
     others = {name: engine.having(load_format=name) for name in ("fastsafetensors", "instanttensor", "runai_streamer")}
-
-    def load(engine: Engine) -> float:
-        with closing(Worker(partial(_load_time, engine), _TIMEOUT)) as worker:
-            return next(worker)
-
     engines = {VLLM: engine, **others, RAW: engine.through(), PACKED: engine.through(pack=True)}
-    result.contenders = {name: partial(load, engine) for name, engine in engines.items()}
-    result.measure(setup.rounds)
+    for _ in range(min(setup.rounds, SLOW_ROUNDS)):
+        scripts = {name: partial(_load_time, each) for name, each in engines.items() if name not in result.failed}
+        with ExitStack() as workers:
+            for name, (worker, built) in start_all(workers, scripts, _TIMEOUT).items():
+                with result.attempt(name), closing(worker):
+                    built.result()
+                    result.samples.setdefault(name, []).append(next(worker))
     yield result.summary()
 
 
@@ -250,70 +237,65 @@ def dense(setup: Setup) -> Iterator[dict[str, Any]]:
     _prepare(setup)
     size, _, layers = _sizes(setup.folder)
     engine, budget = Engine(setup.folder), {"vram": size // 2, "ram": size * 3 // 4}
-    fast, sleeper = replace(engine, tokens=128), engine.having(enable_sleep_mode=True)
+    fast, sleeper = replace(engine, steps=_FAST), engine.having(enable_sleep_mode=True)
     engines = {RESIDENT: fast, WHOLE: fast.through()}
     engines |= _offloaders(engine, layers, size / (layers + 1), size / 2)
     engines |= {RAW: engine.through(**budget), PACKED: engine.through(pack=True, **budget)}
     sleepers = {f"{VLLM}'s sleep mode": sleeper, ASLEEP: sleeper.through(pack=True)}
     scripts = {name: partial(_decoding, each) for name, each in engines.items()}
+    scripts |= {name: partial(_sleeping, each) for name, each in sleepers.items()}
     with ExitStack() as workers:
-        started = _start_all(workers, scripts | {name: partial(_sleeping, each) for name, each in sleepers.items()})
+        started = start_all(workers, scripts, _TIMEOUT)
         yield from _race(setup, "vllm-dense", "vLLM with half the model in VRAM", {n: started[n] for n in engines})
         yield from _sleep(setup, {name: started[name] for name in sleepers})
 
 
-def _mixture_engines(engine: Engine, percent: int) -> dict[str, Engine]:
+def _mixture_engines(engine: Engine, percent: int, *, pack: bool) -> dict[str, Engine]:
     size, experts, layers = _sizes(engine.folder)
     away = experts * (100 - percent) // 100
     budget = {"vram": size - away, "ram": experts + (1 << 30), "cache_size": 6 * size}
     engines = _offloaders(engine, layers, experts / layers, away, "w13_weight", "w2_weight")
-    ours = replace(engine, tokens=256)
-    return {RESIDENT: engine} | engines | {RAW: ours.through(**budget), PACKED: ours.through(pack=True, **budget)}
-
-
-def _write(folder: Path, write: Callable[[], None]) -> Engine:
-    def script() -> Iterator[None]:
-        yield write()
-
-    if not folder.exists():
-        with closing(Worker(script, _TIMEOUT)) as worker:
-            next(worker)
-    return Engine(folder)
+    ours = replace(engine, steps=(256, 16)).through(pack=pack, **budget)
+    return {RESIDENT: replace(engine, steps=_FAST), **engines, PACKED if pack else RAW: ours}
 
 
 def _mixture(setup: Setup) -> Engine:
-    return _write(setup.mixture, partial(write_mixture, setup.mixture, setup.device, small=setup.quick))
+    if not setup.mixture.exists():
+        run_apart(partial(write_mixture, setup.mixture, setup.device, small=setup.quick), _TIMEOUT)
+    return Engine(setup.mixture)
 
 
 def _in_fp8(engine: Engine, setup: Setup) -> Engine:
     """vLLM's offloaders cannot quantize as they load."""
     folder = setup.scratch / f"{engine.folder.name}-fp8"
-    return _write(folder, partial(write_fp8, engine.folder, folder, setup.device))
+    run_apart(partial(write_fp8, engine.folder, folder, setup.device), _TIMEOUT)
+    return Engine(folder)
 
 
-def _race_all(setup: Setup, key: str, title: str, engines: dict[str, Engine]) -> Iterator[dict[str, Any]]:
+def _race_all(setup: Setup, races: dict[tuple[str, str], dict[str, Engine]]) -> Iterator[dict[str, Any]]:
+    """Run races, each under its key and title. An engine that is in several starts once."""
     _prepare(setup)
+    scripts = {repr(engine): partial(_decoding, engine) for race in races.values() for engine in race.values()}
     with ExitStack() as workers:
-        started = _start_all(workers, {name: partial(_decoding, engine) for name, engine in engines.items()})
-        yield from _race(setup, key, title, started)
+        started = start_all(workers, scripts, _TIMEOUT)
+        for (key, title), race in races.items():
+            yield from _race(setup, key, title, {name: started[repr(engine)] for name, engine in race.items()})
 
 
-def mixture(setup: Setup, percent: int) -> Iterator[dict[str, Any]]:
-    engines = _mixture_engines(_mixture(setup), percent)
-    del engines[RAW]
-    title = f"vLLM with {percent}% of a mixture's experts in VRAM"
-    yield from _race_all(setup, f"vllm-experts-{percent}", title, engines)
+def mixture(setup: Setup) -> Iterator[dict[str, Any]]:
+    engine, title = _mixture(setup), "vLLM with {}% of a mixture's experts in VRAM"
+    races = {(f"vllm-experts-{n}", title.format(n)): _mixture_engines(engine, n, pack=True) for n in (25, 50)}
+    yield from _race_all(setup, races)
 
 
-def fp8_mixture(setup: Setup) -> Iterator[dict[str, Any]]:
-    engines = _mixture_engines(_in_fp8(_mixture(setup), setup), 25)
-    del engines[PACKED]
-    yield from _race_all(setup, "vllm-experts-fp8", "vLLM with 25% of an FP8 mixture's experts in VRAM", engines)
-
-
-def fp8_dense(setup: Setup) -> Iterator[dict[str, Any]]:
+def fp8(setup: Setup) -> Iterator[dict[str, Any]]:
     engine = _in_fp8(Engine(setup.folder), setup)
     size, _, layers = _sizes(engine.folder)
-    engines = {RESIDENT: replace(engine, tokens=128), **_offloaders(engine, layers, size / (layers + 2), size / 2)}
-    engines[PACKED] = engine.through(pack=True, vram=size // 2, ram=size)
-    yield from _race_all(setup, "vllm-dense-fp8", "vLLM with half of an FP8 model in VRAM", engines)
+    engines = {RESIDENT: replace(engine, steps=_FAST), **_offloaders(engine, layers, size / (layers + 2), size / 2)}
+    engines[PACKED] = engine.through(pack=True, vram=size // 2, ram=size, cache_size=12 * size)
+    experts = _mixture_engines(_in_fp8(_mixture(setup), setup), 25, pack=False)
+    races = {
+        ("vllm-dense-fp8", "vLLM with half of an FP8 model in VRAM"): engines,
+        ("vllm-experts-fp8", "vLLM with 25% of an FP8 mixture's experts in VRAM"): experts,
+    }
+    yield from _race_all(setup, races)

@@ -87,6 +87,8 @@ def _notes(details: dict[str, Any]) -> str:
         "uploaded_share": lambda value: f"uploads {value:.2f} of the model",
         "uploaded_bytes_a_token": lambda value: f"uploads {value / 1e9:.2f} GB a token",
         "total_vram_bytes": lambda value: f"{value / 1e9:.1f} GB of VRAM in all",
+        "ram_budget_bytes": lambda value: f"a RAM budget of {value / 1e9:.1f} GB",
+        "peak_ram_beyond_resident_bytes": lambda value: f"peaks {value / 1e9:.1f} GB above the resident engine",
         "link_share": lambda value: f"{value:.2f} of the link",
         "chosen_bytes_a_token": lambda value: f"chooses {value / 1e9:.2f} GB",
     }

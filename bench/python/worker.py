@@ -6,10 +6,15 @@ import multiprocessing
 import os
 import signal
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
+
+Key = TypeVar("Key")
+
+_to_parent: Connection
 
 
 class WorkerError(Exception):
@@ -19,6 +24,12 @@ class WorkerError(Exception):
 def reason(error: BaseException) -> str:
     text = " ".join(str(error).split())[:300]
     return text if isinstance(error, WorkerError) else f"{type(error).__name__}: {text}"
+
+
+def give(value: object) -> None:
+    """In a worker, do as `yield` does, from any depth of calls."""
+    _to_parent.send(("value", value))
+    _to_parent.recv()
 
 
 class Worker:
@@ -37,14 +48,15 @@ class Worker:
         theirs.close()
 
     def _serve(self, generate: Callable[[], Iterator[Any]], pipe: Connection) -> None:
+        global _to_parent
+        _to_parent = pipe
         self._pipe.close()
         if self._leader:
             os.setsid()
         try:
             pipe.recv()
             for value in generate():
-                pipe.send(("value", value))
-                pipe.recv()
+                give(value)
             pipe.send(("end", None))
         except Exception as error:
             if not isinstance(error, ImportError):  # a peer that is not installed needs no more than its reason
@@ -76,3 +88,21 @@ class Worker:
         self._process.kill()
         self._process.join(30)
         self._pipe.close()
+
+
+Started = tuple[Worker, Future[Any]]
+
+
+def start_all(
+    workers: ExitStack, scripts: Mapping[Key, Callable[[], Iterator[Any]]], timeout: float
+) -> dict[Key, Started]:
+    """Take workers to their first values side by side. Each future has its value, or its error."""
+    started = {key: workers.enter_context(closing(Worker(script, timeout))) for key, script in scripts.items()}
+    with ThreadPoolExecutor(len(started)) as pool:
+        return {key: (worker, pool.submit(next, worker)) for key, worker in started.items()}
+
+
+def run_apart(work: Callable[[], Any], timeout: float) -> Any:
+    """Call a function in a worker, which keeps this process clear of CUDA."""
+    with closing(Worker(lambda: iter([work()]), timeout)) as worker:
+        return next(worker)
