@@ -34,6 +34,7 @@ type TableOptions struct {
 // TableLayer is a layer of an expert table.
 type TableLayer struct {
 	// Experts names a group for each number that the router may choose. Their parts must match in dtype and shape.
+	// Parts count in the order of their names, or in the caller's where the caller defined the groups.
 	Experts []string `json:"experts"`
 	// Joined says how many consecutive parts make each stack, joined along their first dimension. The default is one each.
 	Joined []int `json:"joined,omitempty"`
@@ -89,6 +90,7 @@ func specifyTable(p *engine.Placement, opts TableOptions) (table.Spec, error) {
 	if opts.VRAM < 0 || len(opts.Layers) == 0 {
 		return spec, fmt.Errorf("%w: an expert table needs some layers of experts, and VRAM that is not negative; `tierctl inspect` lists the experts", ErrArgument)
 	}
+	derived := len(opts.Groups) == 0 && len(p.Manifest().Defined) == 0
 	for i, given := range opts.Layers {
 		layer := table.Layer{Joined: given.Joined}
 		for _, name := range given.Experts {
@@ -96,7 +98,11 @@ func specifyTable(p *engine.Placement, opts TableOptions) (table.Spec, error) {
 			if err != nil {
 				return spec, err
 			}
-			layer.Experts = append(layer.Experts, layout.Group{Name: name, Items: slices.Clone(groups[g].Items)})
+			items := slices.Clone(groups[g].Items)
+			if derived { // they are in the order of the files, which may differ from one expert to the next
+				slices.SortFunc(items, func(a, b layout.Item) int { return strings.Compare(a.Name, b.Name) })
+			}
+			layer.Experts = append(layer.Experts, layout.Group{Name: name, Items: items})
 		}
 		if len(layer.Experts) == 0 {
 			return spec, fmt.Errorf("%w: layer %d of the expert table has no expert", ErrArgument, i)

@@ -331,3 +331,22 @@ func TestAModelHasATableAndAScheduleThatYieldTogether(t *testing.T) {
 	r.use(layer(2) + ".experts.1")
 	wantError(t, table.Fetch(r.stream, 0, 0, tiered.Choices{}), tiered.ErrClosed, "made way")
 }
+
+// rewritten returns the fixture with only these of its tensors, in this order.
+func (f *fixture) rewritten(t *testing.T, tensors []synth.Tensor) *fixture {
+	f.tensors = tensors
+	noError(t, synth.Write(f.path, tensors, func(i int, off int64, dst []byte) { copy(dst, f.data[tensors[i].Name][off:]) }))
+	return f
+}
+
+// The end of a shard may cut through an expert, whose tensors then come in another order than the others'.
+func TestStacksAreInTheOrderOfTheirNames(t *testing.T) {
+	f := mixture(t, 2, 4, 4*unit)
+	for _, expert := range []int{2, 4} {
+		slices.Reverse(f.tensors[expert*len(expertTensors):][:len(expertTensors)])
+	}
+	r := newRig(t, f.rewritten(t, f.tensors), tiered.Options{Backend: newSim(t, vram.SimOptions{}), VRAM: 48 * unit, RAM: 256 * unit})
+	table := r.table(tiered.TableOptions{})
+	table.route(0, everyExpert(4, 1)...)
+	table.route(1, everyExpert(4, 1)...)
+}
