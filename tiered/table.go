@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/tierstore/tierstore/internal/backend"
@@ -20,6 +21,7 @@ import (
 // TableOptions shape an expert table. The zero value works.
 type TableOptions struct {
 	// Layers are in the order of a pass. The default is all expert groups, with a layer for those whose names differ only after the last dot.
+	// Numbers there must then count from 0, with no gap.
 	Layers []TableLayer
 	// Groups, if set, are the groups to choose from, in place of the model's.
 	Groups []Group
@@ -85,7 +87,9 @@ func specifyTable(p *engine.Placement, opts TableOptions) (table.Spec, error) {
 		return spec, err
 	}
 	if len(opts.Layers) == 0 {
-		opts.Layers = expertLayers(groups)
+		if opts.Layers, err = expertLayers(groups); err != nil {
+			return spec, err
+		}
 	}
 	if opts.VRAM < 0 || len(opts.Layers) == 0 {
 		return spec, fmt.Errorf("%w: an expert table needs some layers of experts, and VRAM that is not negative; `tierctl inspect` lists the experts", ErrArgument)
@@ -118,7 +122,7 @@ func specifyTable(p *engine.Placement, opts TableOptions) (table.Spec, error) {
 	return spec, nil
 }
 
-func expertLayers(groups []layout.Group) (layers []TableLayer) {
+func expertLayers(groups []layout.Group) (layers []TableLayer, _ error) {
 	byPrefix := map[string]int{}
 	for _, g := range groups {
 		if !g.Expert {
@@ -128,9 +132,14 @@ func expertLayers(groups []layout.Group) (layers []TableLayer) {
 		if _, seen := byPrefix[prefix]; !seen {
 			byPrefix[prefix], layers = len(layers), append(layers, TableLayer{})
 		}
-		layers[byPrefix[prefix]].Experts = append(layers[byPrefix[prefix]].Experts, g.Name)
+		l := &layers[byPrefix[prefix]]
+		if number, err := strconv.Atoi(g.Name[len(prefix):]); err == nil && number != len(l.Experts) {
+			return nil, fmt.Errorf("%w: the expert %s would answer the choice %d, since its layer's are not numbered 0, 1, 2 and so on; give the layers, with a group for each number that the router may choose",
+				ErrArgument, errs.Quote(g.Name), len(l.Experts))
+		}
+		l.Experts = append(l.Experts, g.Name)
 	}
-	return layers
+	return layers, nil
 }
 
 // stacksOf describes a layer's stacks. Each has the name of expert 0's first part in it.

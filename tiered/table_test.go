@@ -350,3 +350,13 @@ func TestStacksAreInTheOrderOfTheirNames(t *testing.T) {
 	table.route(0, everyExpert(4, 1)...)
 	table.route(1, everyExpert(4, 1)...)
 }
+
+func TestALayerThatLacksAnExpertMustBeNamed(t *testing.T) {
+	f := mixture(t, 1, 4, 4*unit)
+	f = f.rewritten(t, slices.Delete(f.tensors, 2*len(expertTensors), 3*len(expertTensors)))
+	r := newRig(t, f, tiered.Options{Backend: newSim(t, vram.SimOptions{}), VRAM: 48 * unit, RAM: 256 * unit})
+	_, err := r.consumer.ExpertTable(t.Context(), r.model, tiered.TableOptions{})
+	wantError(t, err, tiered.ErrArgument, `experts.3" would answer the choice 2`)
+	named := tiered.TableLayer{Experts: []string{layer(0) + ".experts.0", layer(0) + ".experts.1", layer(0) + ".experts.3"}}
+	r.table(tiered.TableOptions{Layers: []tiered.TableLayer{named}}).route(0, 1, 0)
+}
