@@ -360,3 +360,15 @@ func TestALayerThatLacksAnExpertMustBeNamed(t *testing.T) {
 	named := tiered.TableLayer{Experts: []string{layer(0) + ".experts.0", layer(0) + ".experts.1", layer(0) + ".experts.3"}}
 	r.table(tiered.TableOptions{Layers: []tiered.TableLayer{named}}).route(0, 1, 0)
 }
+
+func TestWakingEmptiesTheMapAndKeepsWhatIsToBeReported(t *testing.T) {
+	onTables(t, func(t *testing.T, r *router) {
+		for range 2 {
+			noError(t, r.dev.Compute(r.stream, time.Microsecond, r.out.ptr, r.layers[0].Map, 4*tableExperts))
+			noError(t, r.out.expect(r.stream, slices.Repeat([]byte{0xff}, 4*tableExperts)))
+			r.route(0, 3, tableExperts)
+			noError(t, errors.Join(r.Sleep(t.Context(), stats.RAM), r.Wake(t.Context())))
+			wantError(t, r.Fetch(r.stream, 0, 0, tiered.Choices{}), tiered.ErrArgument, "had 1 choices")
+		}
+	}, 20)
+}

@@ -105,6 +105,9 @@ func (p *Pool) Reset(image []byte) {
 	for i := range p.Slots + p.Cells {
 		Words[placeState](image[s.places-p.State:])[i].expert = prefetch.Nowhere
 	}
+	for i := range p.Experts {
+		Words[int32](image[s.slotMap-p.State:])[i] = prefetch.Nowhere
+	}
 	copy(Words[Item](image[s.item-p.State:]), p.Items)
 	*p.Report, p.twin = Report{}, prefetch.NewSlots(p.SlotShape)
 }

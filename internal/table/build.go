@@ -117,6 +117,9 @@ func (t *Table) reset(ctx context.Context) error {
 	t.tally.stop()
 	for _, p := range t.pools {
 		image := t.image[:p.StateSize()]
+		if t.asleep { // what the caller has yet to be told of outlasts the report
+			t.runner.reported -= int64(p.Report.OutOfRange.Load())
+		}
 		p.Reset(image)
 		end, err := t.port.Upload(p.State, image)
 		if err != nil {
@@ -127,7 +130,6 @@ func (t *Table) reset(ctx context.Context) error {
 		}
 	}
 	t.tally.start(t.pools)
-	t.runner.reported = 0
 	return nil
 }
 

@@ -21,7 +21,7 @@ type runner struct {
 	open     bool
 	stream   vram.StreamID // of the latest call
 	last     *vram.Fence   // of a table that yields: the end of its latest pass
-	reported uint64        // choices out of range that the caller has been told of
+	reported int64         // of the pools' choices out of range, less any from before a sleep that are still to be told
 	broken   error
 }
 
@@ -100,9 +100,9 @@ func (t *Table) admit(stream vram.StreamID, layer, wave, choices int) (captured 
 	if err := t.usable(); err != nil {
 		return false, err
 	}
-	var outOfRange uint64
+	var outOfRange int64
 	for _, p := range t.pools {
-		outOfRange += p.Report.OutOfRange.Load()
+		outOfRange += int64(p.Report.OutOfRange.Load())
 	}
 	switch waves := t.Waves(layer, choices); {
 	case t.asleep:
