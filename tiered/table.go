@@ -208,6 +208,9 @@ func (t *ExpertTable) Fetch(stream vram.StreamID, layer, wave int, c Choices) er
 	if c.Count > 0 && c.Experts == 0 {
 		return fmt.Errorf("%w: %d choices have no address", ErrArgument, c.Count)
 	}
+	if c.Slots == c.Experts && t.Waves(layer, c.Count) > 1 {
+		return fmt.Errorf("%w: the slots would overwrite the choices, which the next wave reads; give them memory of their own", ErrArgument)
+	}
 	return t.table.Fetch(stream, layer, wave, kernel.Call{Choices: c.Experts, Slots: c.Slots, Count: c.Count, Wide: c.Wide})
 }
 

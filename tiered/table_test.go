@@ -372,3 +372,13 @@ func TestWakingEmptiesTheMapAndKeepsWhatIsToBeReported(t *testing.T) {
 		}
 	}, 20)
 }
+
+func TestSlotsReplaceTheChoicesOnlyInOneWave(t *testing.T) {
+	r := smallTable(t, 256*unit).table(tiered.TableOptions{VRAM: 24 * unit})
+	few := r.set([]int{7, 6})
+	few.Slots = few.Experts
+	noError(t, errors.Join(r.Fetch(r.stream, 0, 0, few), r.dev.Sync(r.stream)))
+	all := r.set(everyExpert(8, 1))
+	all.Slots = all.Experts
+	wantError(t, r.Fetch(r.stream, 0, 0, all), tiered.ErrArgument, "overwrite the choices")
+}
