@@ -43,6 +43,11 @@ def test_misuse_is_refused(model):
         device = table.slot_map(0).torch().device
         with pytest.raises(tierstore.ArgumentError, match="int32 or int64"):
             table.fetch(0, torch.zeros(2, device=device))
+        with pytest.raises(tierstore.ArgumentError, match="pass a tensor"):
+            table.fetch(0, [1, 2])
+        for describe, layer in ((table.stacks, 2), (table.slot_map, -1)):
+            with pytest.raises(tierstore.ArgumentError, match=f"no layer {layer}"):
+                describe(layer)
         assert table.fetch(0, torch.tensor([16], device=device)).tolist() == [-1]
         with pytest.raises(tierstore.ArgumentError, match="name no expert"):
             table.fetch(0, torch.tensor([1], device=device))

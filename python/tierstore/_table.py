@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ._abi import Choices, library
 from ._calls import Handle, check, integer, query
@@ -22,16 +22,21 @@ class ExpertTable(Holding):
     def __init__(self, store: Link, model: object, handle: Handle) -> None:
         raw = query(library().tierstore_table_info, handle)
         super().__init__(store, model, handle, raw["status"])
-        self._layers = raw["layers"]
+        self._layers: list[dict[str, Any]] = raw["layers"]
+
+    def _layer(self, layer: int) -> dict[str, Any]:
+        if not 0 <= (layer := integer("layer", layer, 32)) < len(self._layers):
+            raise ArgumentError(f"the table has {len(self._layers)} layers, numbered from 0, and no layer {layer}")
+        return self._layers[layer]
 
     def stacks(self, layer: int) -> list[Address]:
         """Return a layer's tensors, whose first dimension is the slots. Layers share them."""
-        return [parse_address(raw, self) for raw in self._layers[layer]["stacks"]]
+        return [parse_address(raw, self) for raw in self._layer(layer)["stacks"]]
 
     def slot_map(self, layer: int) -> Address:
         """Return where `fetch` leaves the slot of each of the layer's experts, or -1 if it gave that one none."""
-        experts, address = self._layers[layer]["experts"], self._layers[layer]["map"]
-        return Address("slots", "I32", (experts,), 4 * experts, address, self)
+        raw = self._layer(layer)
+        return Address("slots", "I32", (raw["experts"],), 4 * raw["experts"], raw["map"], self)
 
     def waves(self, layer: int, choices: int) -> int:
         """Return how many fetches so many choices take: one, unless they could name more experts than have slots."""
@@ -49,6 +54,8 @@ class ExpertTable(Holding):
         from . import _torch
 
         device = _torch.torch_device(self._store)
+        if not isinstance(choices, torch.Tensor):
+            raise ArgumentError(f"the choices are a {type(choices).__name__}: pass a tensor on {device}")
         if choices.dtype not in (torch.int32, torch.int64) or choices.device != device:
             raise ArgumentError(f"the choices are {choices.dtype} on {choices.device}: pass int32 or int64 on {device}")
         choices = choices.contiguous()
