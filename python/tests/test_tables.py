@@ -45,6 +45,8 @@ def test_misuse_is_refused(model):
             table.fetch(0, torch.zeros(2, device=device))
         with pytest.raises(tierstore.ArgumentError, match="pass a tensor"):
             table.fetch(0, [1, 2])
+        with pytest.raises(tierstore.ArgumentError, match="must be contiguous"):
+            table.fetch(0, torch.arange(4, device=device)[::2], stream=0)
         for describe, layer in ((table.stacks, 2), (table.slot_map, -1)):
             with pytest.raises(tierstore.ArgumentError, match=f"no layer {layer}"):
                 describe(layer)

@@ -58,6 +58,8 @@ class ExpertTable(Holding):
             raise ArgumentError(f"the choices are a {type(choices).__name__}: pass a tensor on {device}")
         if choices.dtype not in (torch.int32, torch.int64) or choices.device != device:
             raise ArgumentError(f"the choices are {choices.dtype} on {choices.device}: pass int32 or int64 on {device}")
+        if stream is not None and not choices.is_contiguous():  # PyTorch would copy them on another stream
+            raise ArgumentError("with stream=, the choices must be contiguous: call contiguous() on that stream")
         choices = choices.contiguous()
         slots = torch.empty_like(choices)
         given = Choices(choices.data_ptr(), slots.data_ptr(), choices.numel(), choices.dtype == torch.int64)
