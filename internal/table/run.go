@@ -111,7 +111,9 @@ func (t *Table) admit(stream vram.StreamID, layer, wave, choices int) (captured 
 		return false, fmt.Errorf("the expert table has lost track of its slots; put it to sleep and wake it, or make another: %w", r.broken)
 	case waves == 0:
 		return false, fmt.Errorf("%w: the expert table has %d layers, numbered from 0, and no layer %d", errs.ErrArgument, len(t.Layers), layer)
-	case choices < 0 || wave < 0 || wave >= waves:
+	case choices < 0:
+		return false, fmt.Errorf("%w: the count of choices is %d, and cannot be negative", errs.ErrArgument, choices)
+	case wave < 0 || wave >= waves:
 		return false, fmt.Errorf("%w: %d choices take %d waves, numbered from 0, and no wave %d", errs.ErrArgument, choices, waves, wave)
 	case outOfRange > r.reported:
 		err = fmt.Errorf("%w: earlier calls had %d choices that name no expert, and those got the slot -1; pad with -1", errs.ErrArgument, outOfRange-r.reported)
