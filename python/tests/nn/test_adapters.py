@@ -217,6 +217,15 @@ def test_a_classifiers_head(saved, stream, tmp_path):
     assert_same(model, peft.AutoPeftModelForSequenceClassification.from_pretrained(adapter, **options))
 
 
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_the_folder_of_a_learned_prompt(saved, stream, tmp_path, kind):
+    base, adapter = saved("llama", "cpu"), tmp_path / "prompt"
+    peft.get_peft_model(plain(base), kind(task_type="CAUSAL_LM", num_virtual_tokens=3)).save_pretrained(adapter)
+    model = stream(adapter)
+    assert_same(model, peft.PeftModel.from_pretrained(plain(base), adapter), calls=2)
+    assert model.tierstore.stats()["total_accesses"] > 0
+
+
 def test_an_adapter_whose_base_is_not_there(saved, stream, tmp_path):
     adapter = trained(plain(saved("llama", "cpu")), tmp_path / "lora")
     for base, error, message in (

@@ -121,9 +121,9 @@ def _load_with_adapter(how: How, model_class: Any, name: str, /, **options: Any)
     result = _load_transformers(how, model_class or adapter.auto_class, adapter.base, **adapter.base_options)
     with ExitStack() as on_failure:
         on_failure.push(_model_in(result).tierstore)
-        adapter.load_into(_model_in(result))
+        model = adapter.adapt(_model_in(result))
         on_failure.pop_all()
-    return result
+    return (model, *result[1:]) if isinstance(result, tuple) else model
 
 
 def _load_transformers(how: How, model_class: Any, name: str, /, **options: Any) -> Any:

@@ -33,15 +33,18 @@ class Adapter:
     _adapter_name: str
     _locating: dict[str, Any]
 
-    def load_into(self, model: Any) -> None:
+    def adapt(self, model: Any) -> Any:
+        """Return the model with the adapter: itself, unless the adapter is a learned prompt, which peft must feed."""
         import peft
 
+        if peft.PeftConfig.from_pretrained(self.name, **self._locating).is_prompt_learning:
+            return peft.PeftModel.from_pretrained(model, self.name, self._adapter_name, **self._locating)
         report = model.load_adapter(self.name, adapter_name=self._adapter_name, adapter_kwargs=dict(self._locating))
         if any(".modules_to_save." in name for name in report.missing_keys):  # transformers 5.17 leaves them random
             saved = peft.load_peft_weights(self.name, device="cpu", **self._locating)
             state = {name.removeprefix("base_model.model."): tensor for name, tensor in saved.items()}
             peft.set_peft_model_state_dict(model, state, self._adapter_name)
-        model.eval()
+        return model.eval()
 
 
 def find_adapter(name: str, options: Mapping[str, Any]) -> Adapter | None:
