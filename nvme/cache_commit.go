@@ -14,6 +14,7 @@ import (
 
 // Commit makes the first size bytes an entry, in place of any with that key,
 // and returns it open. Those who have the former entry open keep its bytes.
+// If another has committed the same bytes since Create, that entry stays and is returned.
 // If a byte is unwritten the draft stays as it was; any other failure discards it.
 func (d *Draft) Commit(ctx context.Context, size int64) (*Entry, error) {
 	d.inUse.Lock()
@@ -24,7 +25,17 @@ func (d *Draft) Commit(ctx context.Context, size int64) (*Entry, error) {
 	case size < 0 || size > written:
 		return nil, fmt.Errorf("a draft cannot be committed at %d bytes: byte %d was never written", size, written)
 	}
-	e, err := d.commit(ctx, size)
+	table, err := d.seal(size)
+	if err != nil {
+		return nil, errors.Join(writeError(err), d.discard())
+	}
+	e, err := d.commit(ctx, table)
+	for ; errors.Is(err, errOvertaken); e, err = d.commit(ctx, table) {
+		if twin := d.openTwin(ctx); twin != nil {
+			_ = d.discard() // a draft left behind is swept
+			return twin, nil
+		}
+	}
 	if err != nil {
 		return nil, errors.Join(err, d.discard())
 	}
@@ -32,15 +43,31 @@ func (d *Draft) Commit(ctx context.Context, size int64) (*Entry, error) {
 	return e, nil
 }
 
-func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
-	table, err := d.seal(size)
+var errOvertaken = errors.New("another has committed the key meanwhile")
+
+// openTwin returns the key's entry if it has the sealed draft's bytes. Were it
+// replaced, replicas that start together would each hold a nameless copy on the disk.
+func (d *Draft) openTwin(ctx context.Context) *Entry {
+	e, err := d.cache.Open(ctx, d.header.kind, d.header.key)
 	if err != nil {
-		return nil, writeError(err)
+		return nil
 	}
+	if e.header.Size != d.header.Size || e.header.TableSum != d.header.TableSum {
+		e.Close()
+		return nil
+	}
+	return e
+}
+
+func (d *Draft) commit(ctx context.Context, table []byte) (*Entry, error) {
 	var e *Entry
 	place := func(l *ledger) error {
 		if err := errors.Join(context.Cause(ctx), refuseNewer(d.target())); err != nil {
 			return err
+		}
+		if now, ok := statFile(d.target()); ok && now.inode != d.former {
+			d.former = now.inode
+			return errOvertaken
 		}
 		file, err := d.install(ctx, l)
 		if err == nil {
@@ -49,7 +76,7 @@ func (d *Draft) commit(ctx context.Context, size int64) (*Entry, error) {
 		}
 		return err
 	}
-	err = despiteDeletion(func() error {
+	err := despiteDeletion(func() error {
 		if err := d.restore(ctx); err != nil {
 			return err
 		}

@@ -24,6 +24,7 @@ type Draft struct {
 	inUse    sync.RWMutex
 	file     *os.File // nil once committed or closed
 	reserved cacheFile
+	former   uint64 // the inode of the entry that it is known to replace
 
 	mu      sync.Mutex
 	written []extent // in order, and apart
@@ -43,6 +44,8 @@ func (c *Cache) Create(ctx context.Context, kind, key string, bound int64) (*Dra
 	}
 	h.Size = min(bound, maxPayload)
 	d := &Draft{cache: c, header: h, bound: bound}
+	former, _ := statFile(d.target())
+	d.former = former.inode
 	if err := despiteDeletion(func() error { return c.withLedger(ctx, d.start) }); err != nil {
 		return nil, err
 	}

@@ -277,6 +277,28 @@ func TestReplacedEntryKeepsServingItsReaders(t *testing.T) {
 	}
 }
 
+func TestRivalsWithTheSameBytesShareOneFile(t *testing.T) {
+	for rivals, wantShared := range map[string]bool{"mine": true, "ours": false} {
+		c := cacheIn(t, t.TempDir(), 0)
+		d, err := c.Create(t.Context(), "test", "k", 4)
+		must(t, err)
+		_, err = d.WriteAt([]byte("mine"), 0)
+		must(t, err)
+		rival, err := c.tryPut("k", []byte(rivals))
+		must(t, err)
+		e, err := d.Commit(t.Context(), 4)
+		must(t, err)
+		must(t, errors.Join(checkPayload(e, []byte("mine")), checkPayload(c.open("k"), []byte("mine"))))
+		if shared := e.file.watch.opened.inode == rival.file.watch.opened.inode; shared != wantShared {
+			t.Errorf("beside a rival with %q, sharing a file is %t", rivals, shared)
+		}
+		if drafts, _ := os.ReadDir(c.path(draftsName)); len(drafts) > 0 {
+			t.Errorf("%d drafts are left", len(drafts))
+		}
+		must(t, errors.Join(e.Close(), rival.Close(), d.Close()))
+	}
+}
+
 func TestLockIsForOneKeyAndCanBeGivenUp(t *testing.T) {
 	c := cacheIn(t, t.TempDir(), 0)
 	unlock, err := c.Lock(t.Context(), "test", "k")

@@ -78,9 +78,12 @@ def test_other_architectures_stream(child, tmp_path, family, changes):
 
 def test_packed_weights_stream(child, tmp_path):
     size = child(engines.write_model, tmp_path, dtype=torch.bfloat16, hidden_size=512, intermediate_size=1024)
-    got, (figures,) = child(run, tmp_path, sim(size, 0.5, pack=True), dtype="bfloat16")
+    cache = tmp_path / "cache"
+    got, (figures,) = child(run, tmp_path, sim(size, 0.5, pack=True, cache_dir=str(cache)), dtype="bfloat16")
     assert got == child(run, tmp_path, dtype="bfloat16")[0]
     assert figures["kernel_launches"] > 0
+    # The processed weights, raw and packed, and no packed checkpoint.
+    assert sum(entry.stat().st_size for entry in cache.glob("*.entry")) < 1.75 * size
 
 
 @pytest.mark.parametrize(

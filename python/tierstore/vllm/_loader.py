@@ -66,6 +66,9 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             return
         with contextlib.ExitStack() as files:
             self._store, self._files = holding.store, []
+            if self._settings.packs:  # the holding store would pack the checkpoint too, which is read only this once
+                device = _device(self._config.device_config.device)
+                self._store = files.enter_context(self._settings.open_for_reading(device, pack=False))
             files.callback(self._close_files)
             with holding.recorder:
                 super().load_weights(model, model_config)
@@ -124,7 +127,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         if settings.is_watched and self._holding and not _watched:
             _watched.append(store := settings.open(config, device, reading_budget(settings.packs)))
         else:
-            store = settings.open_for_reading(device)
+            store = settings.open_for_reading(device, settings.packs)
         opened = [_open(store, path) for path in paths]
         if not shares:
             with cleaning_up(lambda: _finish_reading(store, opened, settings.packs)):

@@ -120,7 +120,7 @@ class Publisher:
     def adopt(self, path: str, root: nn.Module, weights: list[Memory]) -> None:
         """Publish weights that vLLM has loaded and processed by itself."""
         key = self._key(path, root)
-        self._settle(key, self._find(key), {memory.name: _typed(memory, by_expert=False) for memory in weights})
+        self._settle(key, None, {memory.name: _typed(memory, by_expert=False) for memory in weights})
 
     def _key(self, path: str, module: nn.Module) -> str:
         key = f"vllm/{self._identity}/{path}/{hashlib.sha256(repr(list(_kernels(module))).encode()).hexdigest()[:8]}"
@@ -133,7 +133,7 @@ class Publisher:
 
     def _settle(self, key: str, entry: Model | None, tensors: Mapping[str, torch.Tensor]) -> None:
         infos = {name: TensorInfo(name, file_dtype(t.dtype), tuple(t.shape), t.nbytes) for name, t in tensors.items()}
-        if entry is None:
+        if (entry := entry or self._find(key)) is None:  # a replica may have published it meanwhile
             with self._store.draft(key, infos.values()) as draft:
                 for name, tensor in tensors.items():
                     draft.write(name, tensor)

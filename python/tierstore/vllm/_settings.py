@@ -67,10 +67,10 @@ class Settings:
             store.set_budget(ram=store.stats()["ram_budget_bytes"] // ranks)
         return store
 
-    def open_for_reading(self, device: torch.device) -> Store:
+    def open_for_reading(self, device: torch.device, pack: bool) -> Store:
         """Open a store that holds nothing, and that nobody watches."""
-        keys = ("cache_dir", "cache_size", "pack", "reads")
-        return Store(device, reading_budget(self.packs), **{k: v for k, v in self._options.items() if k in keys})
+        options = {key: value for key, value in self._options.items() if key in ("cache_dir", "cache_size", "reads")}
+        return Store(device, reading_budget(pack), pack=pack, **options)
 
 
 def reading_budget(packs: bool) -> int:
