@@ -72,6 +72,12 @@ if forbid_access is None:
     forbid_writes = _require("_C._set_throw_on_mutable_data_ptr")
 
 
+def end_graph_pool(device: int, pool: object) -> None:
+    """Stop allocating from a capture's pool. Only CUDA builds can, and the older ones by another name."""
+    end = getattr(torch._C, "_cuda_endAllocateToPool", None) or _require("_C._cuda_endAllocateCurrentStreamToPool")
+    end(device, pool)
+
+
 def _check_members() -> None:
     """Check what is used or overridden as a member of PyTorch's objects."""
     for name in ("_parameters", "_buffers", "_call_impl", "_apply", "_save_to_state_dict", "_load_from_state_dict"):
