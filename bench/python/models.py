@@ -76,12 +76,15 @@ def write_mixture(folder: Path, device: str, *, small: bool) -> None:
 def write_fp8(source: Path, folder: Path, device: str) -> None:
     """Write a model's projections in FP8, with a scale for each."""
     folder.mkdir()
+    routers = []
     for file in source.glob("*.safetensors"):
         tensors = {}
         with safe_open(file, "pt") as shard:
             for name in shard.keys():  # noqa: SIM118
                 tensors[name] = shard.get_tensor(name)
-                if name.endswith("_proj.weight"):
+                if name.endswith(".gate.weight"):
+                    routers.append(name.removesuffix(".weight"))
+                elif name.endswith("_proj.weight"):
                     values = tensors[name].to(device).float()
                     scale = values.abs().max() / torch.finfo(torch.float8_e4m3fn).max
                     tensors[name], tensors[f"{name}_scale"] = (
@@ -89,6 +92,7 @@ def write_fp8(source: Path, folder: Path, device: str) -> None:
                         scale.cpu(),
                     )
         save_file(tensors, folder / file.name, {"format": "pt"})
-    method = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    # vLLM would take a router that is not listed for FP8, and route by a scale that it never loaded.
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "ignored_layers": routers}
     config = json.loads((source / "config.json").read_text()) | {"quantization_config": method}
     (folder / "config.json").write_text(json.dumps(config))
