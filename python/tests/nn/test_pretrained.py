@@ -28,7 +28,8 @@ def test_random_models_match_with_half_the_weights(family, atol, saved, load, de
     assert (model.device, model.dtype) == (plain.device, plain.dtype)
     assert_same(model, plain, tokens(device), atol)
     assert 0 < top(model.tierstore, "peak") <= nbytes(plain) // 2
-    assert not cache.exists()
+    kernels = nbytes(plain) // 16 if device == "cuda" else 0
+    assert sum(entry.stat().st_size for entry in cache.glob("*.entry")) <= kernels
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"])

@@ -184,6 +184,14 @@ def test_a_schedule_yields_between_calls(nets, layers_file):
     assert figure(other, "vram_leased_bytes") + figure(other, "ram_leased_bytes") == 0
 
 
+def test_no_schedule_is_made_once_the_budget_has_grown_to_fit(nets):
+    net, same, _ = nets()
+    same(2)
+    net.tierstore.store.set_budget(vram=figure(net, "vram_budget_bytes") * 4)
+    same(3)
+    assert figure(net) == 0
+
+
 def until_scheduled(net, same, **options):
     for _ in range(40):
         same(**options)
@@ -415,3 +423,7 @@ def test_generate_goes_on_where_a_step_cannot_be_captured(llamas):
         got = greedy(model, tokens("cuda"))
     want = greedy(plain, tokens("cuda"), cache_implementation="static", disable_compile=True)
     torch.testing.assert_close(got.logits, want.logits, rtol=0, atol=0)
+    torch.rand(64 << 20, device="cuda")  # random numbers work, and so does giving their memory back
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < reserved

@@ -54,6 +54,7 @@ class Scheduler:
         self.is_steady = False  # whether the last call took the steps as they come
         self._pass: Hold | None = None
         self._last: Pattern | None = None
+        self._last_budget = 0  # a pattern suits the budget that it was seen under
         self._repeated = self._captured = self._asleep = False
         self._rested = False  # whether it is known to be asleep: Ctrl-C may have cut that short, or its waking
         self._looks = self._served = self._pause = 0
@@ -83,7 +84,7 @@ class Scheduler:
             self.drop()
         elif self._graphs or self._asleep:
             self.wake()
-        elif self._repeated and self._last:
+        elif self._repeated and self._last and self._lender.budget() == self._last_budget:
             try:
                 self._make(self._last)
             except Error:  # leases serve, and raise what still matters
@@ -220,7 +221,7 @@ class Scheduler:
             and (self.loops or pattern == self._last)
             and lender.misuses == misuses
         ):
-            self._last, self._repeated = pattern, True
+            self._last, self._repeated, self._last_budget = pattern, True, lender.last_budget
         else:
             self._last, self._looks = pattern, self._looks + 1
             if self._looks >= _LOOKS:
