@@ -219,7 +219,7 @@ func (p *Placement) Free(ctx context.Context) error {
 	if err := e.trim(ctx); err != nil {
 		return err
 	}
-	e.port.Trim()
+	p.tenancy.Trim()
 
 	e.mu.Lock()
 	defer e.mu.Unlock()

@@ -78,6 +78,7 @@ func (h *Host) hold(e *entry, c cargo, ram *ramcache.Entry) bool {
 
 // fill starts reading b into a new entry, and reports whether it got one.
 func (b *Block) fill(c cargo, newEntry func(ramcache.Key, int64) *ramcache.Entry, turn *pipeline.Turn) bool {
+	b.tenancy.fetched = true
 	h, m, e := b.host(), b.source.model, b.entry
 	ram := newEntry(e.key, c.room)
 	if !h.hold(e, c, ram) {

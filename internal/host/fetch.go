@@ -41,6 +41,7 @@ type Fetch struct {
 func (b *Block) Fetch(lane *pipeline.Lane, o Order) *Fetch {
 	h, port := b.lock(), b.tenancy.port
 	defer h.mu.Unlock()
+	b.tenancy.fetched = true
 	if o.Raw {
 		b.source.forgetPacked()
 	}

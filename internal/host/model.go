@@ -36,7 +36,10 @@ type Tenancy struct {
 	model  *model
 	port   *Port
 	device Residents
-	closed bool // guarded by Host.mu
+
+	// Guarded by Host.mu.
+	fetched bool // any block, ever, to RAM or to the device
+	closed  bool
 }
 
 // Admit begins an engine's use of a model. Two calls for one manifest must not overlap.
@@ -127,6 +130,16 @@ func (t *Tenancy) Close() error {
 		return m.packs.Close()
 	}
 	return nil
+}
+
+// Trim is [Port.Trim] after Close. A model that was only copied from leaves the staging ring pinned for the next.
+func (t *Tenancy) Trim() {
+	h := t.port.host
+	h.mu.Lock()
+	fetched := t.fetched
+	if h.mu.Unlock(); fetched {
+		t.port.Trim()
+	}
 }
 
 // Uncache takes the model out of RAM, but for what others have put there too.

@@ -15,12 +15,12 @@ func cut(total, size int64) (pieces []pack.Parcel) {
 
 // cutReads divides a stretch of src into reads. Those of a packed image meet
 // where its checksums do: anywhere else, each takes three trips to the disk.
-func cutReads(src Source, from, to int64) (reads []pack.Parcel) {
+func cutReads(src Source, from, to, most int64) (reads []pack.Parcel) {
 	if packed, ok := src.(Packed); ok {
 		src = packed.Source
 	}
 	image, _ := src.(*pack.Image)
-	size := min(max(src.Len()/spread, minRead), maxRead)
+	size := min(max(src.Len()/spread, minRead), most)
 	for from < to {
 		end := min(from+size, to)
 		if image != nil && end < to {

@@ -62,6 +62,12 @@ func (g *gate) join(turn *Turn, weight int64) *ticket {
 	return t
 }
 
+func (g *gate) size() int64 {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.capacity
+}
+
 func (g *gate) resize(capacity int64) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

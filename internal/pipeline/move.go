@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sort"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -22,7 +23,7 @@ func (p *Pipeline) Move(ctx context.Context, turn *Turn, src Source, targets ...
 	packed, isPacked := src.(Packed)
 	switch {
 	case len(targets) == 0 || targets[0].Host != nil || p.ram == nil && !isPacked:
-		return nil, m.read(ctx, cutReads(src, 0, src.Len()), m.readInPlace)
+		return nil, m.read(ctx, cutReads(src, 0, src.Len(), maxRead), m.readInPlace)
 	case p.ram == nil:
 		return nil, m.read(ctx, packed.Parcels, func(parcel pack.Parcel) error {
 			return p.unpackOnHost(ctx, targets[0].Device, src, parcel)
@@ -108,6 +109,7 @@ func (m *move) stageAll(ctx context.Context) (*vram.Fence, error) {
 	size := m.chunkSize(m.src.Len())
 	var pieces []pack.Parcel
 	if packed, ok := m.src.(Packed); !ok {
+		size = min(size, rawChunk)
 		pieces = cut(m.src.Len(), size)
 	} else if pieces = packed.Parcels; m.MaxParcel() == 0 {
 		return nil, fmt.Errorf("%w: the RAM budget has shrunk", ErrCannotUnpack)
@@ -119,25 +121,32 @@ func (m *move) stageAll(ctx context.Context) (*vram.Fence, error) {
 func (m *move) stagePieces(ctx context.Context, pieces []pack.Parcel, size int64) error {
 	chunks, ctx := errgroup.WithContext(ctx)
 	for _, piece := range pieces {
-		c, err := m.takeChunk(ctx, m.turn, size)
+		read, share := int64(maxRead), size
+		if piece.Pieces == 0 {
+			read, share = m.pace.steps(size, m.ring.size())
+		}
+		c, err := m.takeChunk(ctx, m.turn, size, share)
 		if err != nil {
 			return cmp.Or(chunks.Wait(), err)
 		}
 		chunks.Go(func() error {
 			defer m.giveBack(c)
-			return m.stage(ctx, c, piece)
+			return m.stage(ctx, c, piece, read)
 		})
 	}
 	return chunks.Wait()
 }
 
-func (m *move) stage(ctx context.Context, c *chunk, piece pack.Parcel) error {
+func (m *move) stage(ctx context.Context, c *chunk, piece pack.Parcel, read int64) error {
 	mem, err := m.memory(c)
 	if err != nil {
 		return err
 	}
-	err = m.read(ctx, cutReads(m.src, piece.Off, piece.Off+piece.Len), func(part pack.Parcel) error {
-		return m.src.Read(mem[part.Off-piece.Off:][:part.Len], part.Off)
+	err = m.read(ctx, cutReads(m.src, piece.Off, piece.Off+piece.Len, read), func(part pack.Parcel) error {
+		began := time.Now()
+		err := m.src.Read(mem[part.Off-piece.Off:][:part.Len], part.Off)
+		m.pace.observe(part.Len, time.Since(began))
+		return err
 	})
 	if err != nil {
 		return err

@@ -78,6 +78,7 @@ type staging struct {
 	moving  sync.RWMutex // read-locked by whatever has chosen a chunk size
 	reading gate
 	ring    gate // in bytes
+	pace    pace
 }
 
 // New returns a pipeline that takes its staging memory from ram.

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"go.uber.org/goleak"
 
@@ -65,5 +66,24 @@ func TestAFailedMoveGivesItsReadersBack(t *testing.T) {
 	}
 	if p.reading.inside != 0 || len(p.reading.waiting) != 0 {
 		t.Errorf("%d readers are taken and %d are waited for", p.reading.inside, len(p.reading.waiting))
+	}
+}
+
+func TestStepsFollowThePaceOfTheLatestLargeRead(t *testing.T) {
+	var p pace
+	for _, c := range []struct {
+		bytes              int64
+		took               time.Duration
+		ring, read, inRing int64
+	}{
+		{4 << 10, time.Microsecond, maxRing, maxRead, maxRing},
+		{maxRead, time.Millisecond, maxRing, quickRead, quickRing},
+		{4 << 10, time.Second, quickRing / 2, quickRead, quickRing / 2},
+		{quickRead, 5 * time.Millisecond, maxRing, maxRead, maxRing},
+	} {
+		p.observe(c.bytes, c.took)
+		if read, share := p.steps(rawChunk, c.ring); read != c.read || c.ring/share*rawChunk != c.inRing {
+			t.Errorf("after %+v, reads have %d bytes, and a chunk counts for %d", c, read, share)
+		}
 	}
 }

@@ -21,8 +21,9 @@ func (p *Pipeline) chunkSize(total int64) int64 {
 	return min(ChunkFor(p.budget.Budget()), 1<<bits.Len64(uint64(max(total, minChunk)-1)))
 }
 
-func (p *Pipeline) takeChunk(ctx context.Context, turn *Turn, size int64) (*chunk, error) {
-	ticket, err := p.ring.enter(ctx, turn, max(size, min(ChunkFor(p.budget.Budget()), maxRing/maxChunks)))
+// takeChunk returns size bytes, which count for share in the ring.
+func (p *Pipeline) takeChunk(ctx context.Context, turn *Turn, size, share int64) (*chunk, error) {
+	ticket, err := p.ring.enter(ctx, turn, max(share, min(ChunkFor(p.budget.Budget()), maxRing/maxChunks)))
 	if err != nil {
 		return nil, err
 	}
@@ -102,7 +103,8 @@ func (p *Pipeline) ReadBack(ctx context.Context, dst []byte, src vram.Ptr) error
 func (p *Pipeline) readChunkBack(ctx context.Context, dst []byte, src vram.Ptr) (int, error) {
 	p.moving.RLock()
 	defer p.moving.RUnlock()
-	c, err := p.takeChunk(ctx, p.NewTurn(true), p.chunkSize(maxChunk))
+	size := p.chunkSize(maxChunk)
+	c, err := p.takeChunk(ctx, p.NewTurn(true), size, size)
 	if err != nil {
 		return 0, err
 	}
