@@ -14,6 +14,7 @@ from tables import (
     PACKED,
     RAW,
     RESIDENT,
+    SLOTS_ONLY,
     UVA,
     VLLM,
     WHOLE,
@@ -78,9 +79,7 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
         return r.median(f"experts-{percent}", PACKED) / r.median(f"vllm-experts-{percent}-1", UVA)
 
     def ram_to_spare() -> float:
-        engines = [
-            notes for part in r.parts.values() for c in part["comparisons"] for notes in c.get("details", {}).values()
-        ]
+        engines = [notes for comparison in r.comparisons for notes in comparison.get("details", {}).values()]
         peaks = [(notes["ram_budget_bytes"], notes[_PEAK]) for notes in engines if _PEAK in notes]
         if not peaks:
             raise NoFigureError
@@ -99,7 +98,8 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
         work, share = f"The expert table alone, {key[-2:]}% in VRAM", partial(partial, r.detail, key)
         bars[key] = [
             Bar(work, "the link", 0.92, share(RAW, "link_share")),
-            Bar("The same, packed", "the link", 0.85, share(PACKED, "link_share")),
+            Bar("The same, packed on the link alone", "the link", 0.85, share(SLOTS_ONLY, "link_share")),
+            Bar("The same, packed in VRAM too", "the link", 0.85, share(PACKED, "link_share")),
         ]
     for percent in (25, 50):
         work = f"`generate()` with {percent}% of the experts in VRAM, packed"
@@ -117,7 +117,8 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
         add(f"vllm-experts-25-{batch}", work, _OFFLOADER, mixture, PACKED)
     add("vllm-experts-fp8-1", "vLLM, a quarter of FP8 experts in VRAM", _OFFLOADER, 1.4, RAW)
     add("vllm-dense-fp8-1", "vLLM, half of an FP8 model in VRAM, packed", _OFFLOADER, 1.3, PACKED)
-    bars["vllm-sleep"] = [Bar("The RAM budget and 512 MiB", "the peak beyond a resident vLLM's", 1, ram_to_spare)]
+    peak = Bar("The RAM budget and 512 MiB", "the peak beyond a resident vLLM's", 1, ram_to_spare)
+    bars["vllm-dense-fp8-1"].append(peak)
     add("vllm-sleep", "vLLM's first sleep", "its own", 10, ASLEEP)
     add("vllm-wake", "Its wake from RAM, packed", "its level 1", 1.2, ASLEEP)
     add("vllm-wake-deep", "Its wake from the page cache, packed", "its level 2", 5, ASLEEP)
@@ -133,10 +134,11 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
 def _row(bar: Bar) -> list[str]:
     try:
         value = bar.measure()
-        measured = f"{value:.2f}" + ("" if value >= bar.target else " (missed)")
     except NoFigureError:
-        measured = "not measured"
-    return [bar.work, bar.beside, f"{bar.target:.2f}", measured]
+        return [bar.work, bar.beside, f"{bar.target:.2f}", "not measured"]
+    missed = value < bar.target
+    digits = 4 if missed and round(value, 2) == round(bar.target, 2) else 2  # or the miss would not show
+    return [bar.work, bar.beside, f"{bar.target:.{digits}f}", f"{value:.{digits}f}" + (" (missed)" if missed else "")]
 
 
 def bars(r: Results) -> str:

@@ -13,11 +13,9 @@ import torch
 from decoder import plain_model
 from harness import Comparison, Link, Setup, free_memory, timed
 from models import write_mixture
-from tables import PACKED, RAW, RESIDENT
+from tables import PACKED, RAW, RESIDENT, SLOTS_ONLY
 
 import tierstore
-
-SLOTS_ONLY = "tierstore, packed on the link alone"
 
 
 @dataclass(frozen=True)

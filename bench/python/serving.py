@@ -27,6 +27,12 @@ from worker import Started, give, run_apart, start_all
 _TIMEOUT = 900
 _QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _QUIET |= {"NCCL_SOCKET_IFNAME": "lo", "AWS_EC2_METADATA_DISABLED": "true", "VLLM_LOGGING_LEVEL": "WARNING"}
+# By default these loaders read past the page cache.
+_BUFFERED = {
+    "fastsafetensors": ("FASTSAFETENSORS_ODIRECT", "0"),
+    "instanttensor": ("INSTANTTENSOR_BACKEND", "MMAP"),
+    "runai_streamer": ("RUNAI_STREAMER_FS_STRATEGY", "sync_buffered"),
+}
 _BATCHES = (1, 32)
 _FAST = (128, 128)
 
@@ -221,7 +227,9 @@ def loading(setup: Setup) -> Iterator[dict[str, Any]]:
     setup.pack()
     result = Comparison("vllm-load", "Loading the weights into vLLM, from the page cache", "ms")
     engine = Engine(setup.folder)
-    others = {name: engine.having(load_format=name) for name in ("fastsafetensors", "instanttensor", "runai_streamer")}
+    others = {name: engine.having(load_format=name) for name in _BUFFERED}
+    os.environ.update(_BUFFERED.values())
+    result.details = {name: {"setting": "=".join(setting)} for name, setting in _BUFFERED.items()}
     engines = {VLLM: engine, **others, RAW: engine.through(), PACKED: engine.through(pack=True)}
     for _ in range(min(setup.rounds, SLOW_ROUNDS)):
         scripts = {name: partial(_load_time, each) for name, each in engines.items() if name not in result.failed}

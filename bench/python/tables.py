@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 RAW, PACKED = "tierstore", "tierstore, packed"
+SLOTS_ONLY = "tierstore, packed on the link alone"
 ASLEEP, WHOLE = "tierstore, packed, asleep", "tierstore, all in VRAM"
 LINK, DISK, LIMIT = "the link", "the disk", "ideal for raw bytes"
 RESIDENT, VLLM, UVA, PREFETCH = "all in VRAM", "vLLM", "vLLM, UVA offload", "vLLM, prefetch offload"
@@ -22,8 +23,12 @@ class NoFigureError(Exception):
 class Results:
     parts: dict[str, dict[str, Any]]
 
+    @property
+    def comparisons(self) -> list[dict[str, Any]]:
+        return [comparison for part in self.parts.values() for comparison in part["comparisons"]]
+
     def comparison(self, key: str) -> dict[str, Any]:
-        return next((c for part in self.parts.values() for c in part["comparisons"] if c["key"] == key), {})
+        return next((c for c in self.comparisons if c["key"] == key), {})
 
     def median(self, key: str, name: str) -> float:
         if figure := self.comparison(key).get("figures", {}).get(name):
@@ -44,32 +49,38 @@ class Results:
             raise NoFigureError
         return value
 
-    def fastest_peer(self, key: str) -> str:
-        """Return the best that is not ours, a limit or resident. Where VRAM is noted, it uses no more than we do."""
-        comparison = self.comparison(key)
-        vram = {name: notes.get("total_vram_bytes", 0) for name, notes in comparison.get("details", {}).items()}
+    def fastest_peer(self, key: str) -> tuple[str, float]:
+        """Return the name and figure of the best that is not ours, a limit or resident.
+
+        Where VRAM is noted, it is the best at any budget that uses no more than we do.
+        """
+        own = self.comparison(key)
+        most = _vram(own, PACKED)
         peers = [
-            name
-            for name in comparison.get("figures", ())
-            if not name.startswith(RAW)
-            and name not in (LINK, DISK, LIMIT, RESIDENT)
-            and vram.get(name, 0) <= vram.get(PACKED, 0)
+            (name, figure["median"])
+            for each in ([c for c in self.comparisons if _vram(c, PACKED)] if most else [own])
+            for name, figure in each.get("figures", {}).items()
+            if not name.startswith(RAW) and name not in (LINK, DISK, LIMIT, RESIDENT) and _vram(each, name) <= most
         ]
         if not peers:
             raise NoFigureError
-        return (min if comparison["unit"] == "ms" else max)(peers, key=lambda name: self.median(key, name))
+        return (min if own["unit"] == "ms" else max)(peers, key=lambda peer: peer[1])
 
     def speedup(self, key: str, name: str, other: str | None = None) -> float:
         """Return how many times as fast as another it is, by default as the fastest peer."""
-        ratio = self.ratio(key, name, other or self.fastest_peer(key))
+        ratio = self.median(key, name) / (self.median(key, other) if other else self.fastest_peer(key)[1])
         return 1 / ratio if self.comparison(key)["unit"] == "ms" else ratio
 
     def limit(self, name: str) -> dict[str, Any]:
         """Return a result of `tierctl bench`."""
-        for result in self.comparison("limits").get("results", ()):
+        for result in (result for c in self.comparisons for result in c.get("results", ())):
             if result["name"] == name and "skipped" not in result:
                 return result
         raise NoFigureError
+
+
+def _vram(comparison: dict[str, Any], name: str) -> int:
+    return comparison.get("details", {}).get(name, {}).get("total_vram_bytes", 0)
 
 
 def number(value: float) -> str:
@@ -90,7 +101,8 @@ def _notes(details: dict[str, Any]) -> str:
         "ram_budget_bytes": lambda value: f"a RAM budget of {value / 1e9:.1f} GB",
         "peak_ram_beyond_resident_bytes": lambda value: f"peaks {value / 1e9:.1f} GB above the resident engine",
         "link_share": lambda value: f"{value:.2f} of the link",
-        "chosen_bytes_a_token": lambda value: f"chooses {value / 1e9:.2f} GB",
+        "hit_rate": lambda value: f"{value:.0%} hits",
+        "link_ms": lambda value: f"its bytes take the link {value:.0f} ms",
     }
     return "; ".join(filter(None, (show(details[key]) for key, show in formats.items() if key in details)))
 
@@ -146,8 +158,9 @@ _HEADLINE: dict[str, list[tuple[str, str, list[str]]]] = {
     "Loading from the page cache": [("warm", RAW, ["safetensors"])],
     "Loading from the disk": [("cold", RAW, ["safetensors"])],
     "Decoding with VRAM half the model": [("vllm-dense-1", RAW, []), ("offload-50", RAW, [ACCELERATE])],
+    "Decoding in vLLM with VRAM half an FP8 model": [("vllm-dense-fp8-1", PACKED, [])],
     "Decoding with a quarter of the experts in VRAM": [("vllm-experts-25-1", PACKED, [])],
-    "A denoising step with a quarter of the model in VRAM": [("diffusion-25", RAW, [])],
+    "A denoising step with a quarter of the model in VRAM": [("diffusion-25", RAW, ["FlexTensor"])],
     "Swapping to another model": [("vllm-wake", ASLEEP, []), ("swap", RAW, ["from_pretrained"])],
     "Having the weights after a restart, beside `tierctl serve`": [("restart", "tierstore, connected", [])],
 }
@@ -160,8 +173,8 @@ def _headline_row(r: Results, key: str, ours: str, more: list[str]) -> list[str]
         measured = f"packed, {measured}"
     elif PACKED in figures:
         measured += f"; packed, {number(r.median(key, PACKED))}"
-    rivals = dict.fromkeys([r.fastest_peer(key), *more])
-    return [measured, "; ".join(f"{name}: {number(r.median(key, name))}" for name in rivals if name in figures)]
+    rivals = dict([r.fastest_peer(key)]) | {name: r.median(key, name) for name in more if name in figures}
+    return [measured, "; ".join(f"{name}: {number(figure)}" for name, figure in rivals.items())]
 
 
 def headline(r: Results) -> str:

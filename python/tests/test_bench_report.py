@@ -97,6 +97,13 @@ def test_a_time_is_set_beside_the_fastest_peer_that_uses_no_more_vram(root):
     assert "| all in VRAM | 0.67 | 0.60 (missed) |\n| The same | the fastest peer | 1.40 | 1.50 |" in page
     assert "| 120 ms; packed, 100 | small: 150 |" in (root / "README.md").read_text()
 
+    lower = json.loads(json.dumps(step)) | {"key": "diffusion-10"}
+    lower["details"]["large"]["total_vram_bytes"], lower["figures"]["large"]["median"] = 4 * 10**9, 140
+    results["parts"]["warm"]["comparisons"].append(lower)
+    path.write_text(json.dumps(results))
+    assert report("--root", root).returncode == 0
+    assert "| 120 ms; packed, 100 | large: 140 |" in (root / "README.md").read_text()
+
 
 def test_check_fails_once_the_results_change(root):
     report("--root", root)
