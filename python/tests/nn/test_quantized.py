@@ -178,6 +178,32 @@ def test_the_state_of_layers_that_take_their_weights_apart(folder, cache):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("bits", ["int8", "int4"])
+def test_an_adapter_reads_no_weights_of_layers_that_take_them_apart(folder, cache, tmp_path, bits):
+    peft = pytest.importorskip("peft")
+    methods.quanto(folder, methods.plain(num_hidden_layers=2))
+    options = {"quantization_config": transformers.QuantoConfig(bits)}
+    lora = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    peft.get_peft_model(reference(folder, {}), lora).save_pretrained(tmp_path / "lora")
+    base = streamed(folder, cache, options)
+    before = base.tierstore.stats()["nvme_bytes"]
+    ours = peft.PeftModel.from_pretrained(base, tmp_path / "lora")
+    assert base.tierstore.stats()["nvme_bytes"] == before
+    theirs = peft.PeftModel.from_pretrained(reference(folder, options), tmp_path / "lora")
+    assert torch.equal(logits(ours, IDS), logits(theirs, IDS))
+    torch.testing.assert_close(
+        {name: tensor.clone() for name, tensor in state_for_a_library(base).items()},
+        theirs.get_base_model().state_dict(),
+        rtol=0,
+        atol=0,
+    )
+
+
+def state_for_a_library(model):
+    """Return `state_dict()` as the libraries' own code gets it."""
+    return eval("model.state_dict()", {"__name__": "accelerate", "model": model})
+
+
 @pytest.mark.parametrize("method", [methods.torchao, methods.quanto])
 def test_a_move_to_its_own_device_keeps_the_tensors_inside_a_weight(folder, cache, method):
     model = streamed(folder, cache, method(folder, methods.plain(num_hidden_layers=1)))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._compat import disabled_torch_function, make_wrapper_subclass, transform_subclass, tree_map_only
+from .._compat import disabled_torch_function, make_wrapper_subclass, storage_id, transform_subclass, tree_map_only
 from .._convert.trace import Trace
 from .._slots import is_wrapper
 from .caller import caller
@@ -36,8 +36,9 @@ def copying_with(copier: Copier) -> Iterator[None]:
 
 def save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """Save copies, since the device may not hold all the weights. Tied weights share one."""
-    own: dict[str, Any] = {}
-    type(module)._save_to_state_dict(_safe_to_save(module), own, prefix, keep_vars)
+    own = _taken_apart_unread(module, prefix) if not keep_vars else None
+    if own is None:
+        type(module)._save_to_state_dict(_safe_to_save(module), own := {}, prefix, keep_vars)
     for key, value in own.items():
         if isinstance(value, Placeholder) and not keep_vars:
             earlier_key, earlier = value.weight.saved_as
@@ -51,20 +52,53 @@ def save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, ke
         saved[key] = value
 
 
+def _saves_itself(module: nn.Module) -> bool:
+    return type(module)._save_to_state_dict is not nn.Module._save_to_state_dict
+
+
+def _taken_apart_unread(module: nn.Module, prefix: str) -> dict[str, Any] | None:
+    """Let a layer take its weight apart over blank tensors, if it only hands those on, as Quanto's do."""
+    weight: Any = module._parameters.get("weight")
+    if not (is_wrapper(weight) and _saves_itself(module)) or _copier.get() or caller() not in _LIBRARIES:
+        return None
+    stand_ins: dict[object, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def stand_in(_: str, inner: Any) -> Any:
+        if is_wrapper(inner):
+            return transform_subclass(inner, stand_in)
+        blank = torch.empty_strided(inner.shape, inner.stride(), dtype=inner.dtype, device="meta")
+        stand_ins[_view(blank)] = blank, inner
+        return blank
+
+    own: dict[str, Any] = {}
+    try:
+        type(module)._save_to_state_dict(_twin(module, stand_in("", weight)), own, prefix, False)
+        return {key: stand_ins[_view(value)][1] if value.is_meta else value for key, value in own.items()}
+    except Exception:  # it computes with them, and so needs their values
+        return None
+
+
+def _view(tensor: torch.Tensor) -> object:
+    return storage_id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _safe_to_save(module: nn.Module) -> nn.Module:
     """Return a twin with a copy of the weight, if a quantizer's saving could not do with a placeholder."""
     weight: Any = module._parameters.get("weight")
     state = getattr(weight, "quant_state", None)
-    saves_itself = type(module)._save_to_state_dict is not nn.Module._save_to_state_dict
-    if is_wrapper(weight) and (saves_itself or _copier.get()):  # Quanto and torchao want plain tensors inside
+    if is_wrapper(weight) and (_saves_itself(module) or _copier.get()):  # Quanto and torchao want plain tensors inside
         ordinary = transform_subclass(weight, lambda _, inner: inner.cpu())
     elif isinstance(weight, Placeholder) and getattr(state, "packing_format_for_cpu", False):
         ordinary = nn.Parameter(weight.cpu(), False)  # bitsandbytes undoes its repacking in place
         vars(ordinary)["quant_state"] = deepcopy(state)
     else:
         return module
+    return _twin(module, ordinary)
+
+
+def _twin(module: nn.Module, weight: Any) -> nn.Module:
     twin = type(module).__new__(type(module))
-    vars(twin).update(vars(module), _parameters=module._parameters | {"weight": ordinary})
+    vars(twin).update(vars(module), _parameters=module._parameters | {"weight": weight})
     return twin
 
 
