@@ -6,6 +6,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/tierstore/tierstore/stats"
 	"github.com/tierstore/tierstore/tiered"
 	"github.com/tierstore/tierstore/vram"
 )
@@ -71,6 +72,21 @@ func TestCloseFailsWaitersAndLaterCalls(t *testing.T) {
 		wantError(t, r.consumer.Sync(ctx), tiered.ErrClosed)
 		wantError(t, r.another().try(ctx, layer(0)), tiered.ErrClosed)
 	})
+}
+
+func TestUnloadReturnsRAMThatAnotherModelHadFilled(t *testing.T) {
+	f := writeFixture(t, 1, u8("row", 1<<20))
+	r := newRig(t, f, tiered.Options{Backend: newSim(t, vram.SimOptions{}), VRAM: 64 << 20, RAM: 64 << 20})
+	twin, err := r.store.Load(t.Context(), f.path)
+	noError(t, err)
+	for _, m := range []*tiered.Model{r.model, twin} {
+		noError(t, m.Sleep(t.Context(), stats.RAM))
+	}
+	noError(t, r.model.Unload(t.Context()))
+	noError(t, twin.Unload(t.Context()))
+	if used := r.store.Stats().RAMUsed; used > 0 {
+		t.Errorf("%d bytes of RAM stay", used)
+	}
 }
 
 func TestUnloadReturnsAllMemory(t *testing.T) {

@@ -86,4 +86,5 @@ func (m *Model) Pack(ctx context.Context, progress func(bytes int64)) error {
 // memory to the driver and the system. While it is leased, Unload changes
 // nothing and returns an [ErrLeased]. After any other error the model is out of
 // use, and calling Unload again, or closing the store, frees the rest.
+// A model that was only copied from leaves the staging memory for the next.
 func (m *Model) Unload(ctx context.Context) error { return m.model.Unload(ctx) }

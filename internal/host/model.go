@@ -182,7 +182,7 @@ func (t *Tenancy) startParking(blocks []int) (reads []*read) {
 		if room -= ramcache.Cost(c.room); room < 0 || !h.caches || t.closed {
 			break
 		}
-		b.cached = true
+		b.cached, t.fetched = true, true
 		h.discardStale(e, c, false)
 		if e.ram == nil && !h.ram.Has(e.key) && h.mayHold(c, pipeline.ChunkFor(h.budget.Budget())) {
 			b.fill(c, h.ram.Take, t.port.NewTurn(false))
