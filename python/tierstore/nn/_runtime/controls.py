@@ -24,6 +24,7 @@ class Controls(Override):
     def __init__(self, streamer: Streamer, bindings: Iterable[Binding], owns_store: bool) -> None:
         self._lender, self._streamer, self._owns_store = streamer.lender, streamer, owns_store
         self._bindings = {binding.weight: binding for binding in bindings}
+        self.failed_captures = 0
 
     @staticmethod
     def of(module: nn.Module) -> Controls | None:

@@ -223,7 +223,7 @@ class Scheduler:
         ):
             self._last, self._repeated, self._last_budget = pattern, True, lender.last_budget
         else:
-            self._last, self._looks = pattern, self._looks + 1
+            self._last, self._repeated, self._looks = pattern, False, self._looks + 1
             if self._looks >= _LOOKS:
                 self._back_off()
         return output

@@ -21,6 +21,8 @@ _CHOICES = (
     "prompt_lookup_num_tokens",
     "custom_generate",
 )
+# PyTorch keeps the memory of a capture that failed, so a model gets only so many.
+_MOST_FAILURES = 3
 
 
 def with_static_cache(model: Any, args: Any, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -47,7 +49,7 @@ class _Decoding:
         self._model, self._controls = model, controls
         self._form: object = None
         self._replay: Replay | None = None
-        self._failed = False
+        self._failed = controls.failed_captures >= _MOST_FAILURES
 
     def __call__(self, /, *args: Any, **arguments: Any) -> Any:
         if args or self._failed:
@@ -68,6 +70,7 @@ class _Decoding:
                 self._replay = Replay(self._model, arguments, self._model.device)
             except RuntimeError as error:
                 self._failed = True
+                self._controls.failed_captures += 1
                 cause = str(error.__context__ or error).partition("\n")[0]
                 warnings.warn(f"generate() runs without graphs, since a step cannot be captured: {cause}", stacklevel=2)
                 return self._model(**arguments)
