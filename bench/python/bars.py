@@ -85,8 +85,8 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
             raise NoFigureError
         return min((budget + (512 << 20)) / max(peak, 1) for budget, peak in peaks)
 
-    def four_bits() -> float:
-        return max(r.speedup("four-bits", RAW, other) for other in (LIMIT, RESIDENT))
+    def four_bits(key: str) -> float:
+        return max(r.link_use(key, RAW), r.speedup(key, RAW, RESIDENT))
 
     add("graphs-25", "In a graph, a quarter in VRAM, packed", _IDEAL, 1.5, PACKED, LIMIT)
     add("graphs-50", "In a graph, half in VRAM", _IDEAL, 0.93, RAW, LIMIT)
@@ -105,7 +105,8 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
         work = f"`generate()` with {percent}% of the experts in VRAM, packed"
         bars[f"experts-{percent}"] = [Bar(work, UVA, 1.5, partial(beside_uva, percent))]
     bars["prompt"] = [Bar("A mixture's long prompt, packed", _SLOWER, 0.85, prompt)]
-    bars["four-bits"] = [Bar("Decoding in four bits, half in VRAM", _SLOWER, 0.85, four_bits)]
+    bars["four-bits"] = [Bar("Decoding in four bits, half in VRAM", _SLOWER, 0.85, partial(four_bits, "four-bits"))]
+    bars["four-bits-graph"] = [Bar("The same, in a graph", _SLOWER, 0.85, partial(four_bits, "four-bits-graph"))]
 
     add("vllm-load", "Loading into vLLM", "its default loader", 5, RAW, VLLM)
     add("vllm-load", "The same, packed", _PEER, 1, PACKED)
