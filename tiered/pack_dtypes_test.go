@@ -92,7 +92,11 @@ func TestBlocksPackedInPartShrinkWhenTheRestIsPacked(t *testing.T) {
 	}
 	noError(t, synth.Write(f.path, f.tensors, func(i int, off int64, dst []byte) { copy(dst, f.data[f.tensors[i].Name][off:]) }))
 	opts := tiered.Options{Device: "sim", VRAM: 2 * f.bytes, RAM: 8 * f.bytes, Pack: true, CacheDir: t.TempDir()}
-	t.Run("beforehand", func(t *testing.T) { noError(t, newRig(t, f, opts).model.Pack(t.Context(), nil)) })
+	earlier, err := tiered.Open(opts)
+	noError(t, err)
+	model, err := earlier.Load(t.Context(), f.path)
+	noError(t, err)
+	noError(t, errors.Join(model.Pack(t.Context(), nil), earlier.Close()))
 
 	// The folder becomes one of format version 1. It is too full for the background, which evicts nothing.
 	cache := nvme.NewCache(nvme.CacheOptions{Dir: opts.CacheDir}, stats.New(nil))
