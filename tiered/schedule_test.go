@@ -306,3 +306,18 @@ func TestDevicesShareTheRAMOfTheirSchedules(t *testing.T) {
 	noError(t, first.Close())
 	second.pass()
 }
+
+func TestAPackedScheduleWakesRawOnceRAMCannotStageItsParcels(t *testing.T) {
+	f := gaussian(t, 4, 2<<20)
+	r := newRig(t, f, tiered.Options{Device: "sim", VRAM: 4 * f.bytes, RAM: 8 * f.bytes, Pack: true, CacheDir: t.TempDir()})
+	noError(t, r.model.Pack(t.Context(), nil))
+	p := r.schedule(tiered.ScheduleOptions{})
+	noError(t, p.Sleep(t.Context(), stats.NVMe))
+	noError(t, r.store.SetRAM(t.Context(), leastRAM))
+	r.store.ResetStats()
+	noError(t, p.Wake(t.Context()))
+	if uploaded, raw := int64(r.store.Stats().BytesUploaded), p.Status().RawBytes; uploaded < raw {
+		t.Errorf("%d bytes of %d were uploaded", uploaded, raw)
+	}
+	p.pass()
+}

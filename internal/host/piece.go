@@ -84,10 +84,15 @@ func (p *Piece) reading(ctx context.Context, do func(pipeline.Source) error) err
 
 // Upload copies the piece to the device, from RAM if it is there, and returns when it has arrived.
 func (p *Piece) Upload(ctx context.Context, dst vram.Ptr) error {
-	port := p.tenancy.port
-	if p.unpacks && port.MaxParcel() < p.parcel { // the RAM budget has shrunk
-		return p.tenancy.Raw(p.extents).Upload(ctx, dst)
+	err := p.upload(ctx, dst)
+	if errors.Is(err, pipeline.ErrCannotUnpack) && p.unpacks { // the RAM budget has shrunk
+		return p.tenancy.Raw(p.extents).upload(ctx, dst)
 	}
+	return err
+}
+
+func (p *Piece) upload(ctx context.Context, dst vram.Ptr) error {
+	port := p.tenancy.port
 	if ram := port.host.cached(p.id); ram != nil {
 		defer ram.Release()
 		if mem, err := ram.Bytes(); err == nil && ram.Pinned() {
