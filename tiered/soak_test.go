@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/tierstore/tierstore/internal/growth/malloc"
 )
 
 // TestSoak keeps one store under TestModel's operations and faults, to show what grows with its age.
@@ -17,6 +19,7 @@ func TestSoak(t *testing.T) {
 	if *soak == 0 {
 		t.Skip("give it a duration with -soak")
 	}
+	malloc.ShareArenas()
 	for _, c := range []config{
 		{device: "sim", granule: 64 << 10, unit: smallUnit},
 		{device: "cuda:0", granule: 2 << 20, unit: largeUnit},
@@ -65,6 +68,7 @@ func (w *world) measure(t *testing.T) footprint {
 	var mem runtime.MemStats
 	runtime.GC() // the second collection empties sync.Pools
 	debug.FreeOSMemory()
+	malloc.Trim()
 	runtime.ReadMemStats(&mem)
 	maps, err := os.ReadFile("/proc/self/maps")
 	noError(t, err)
