@@ -42,11 +42,3 @@ lines:
 	SFENCE
 	VZEROUPPER
 	RET
-
-// func moveBytes(dst, src *byte, n int)
-TEXT ·moveBytes(SB), NOSPLIT, $0-24
-	MOVQ dst+0(FP), DI
-	MOVQ src+8(FP), SI
-	MOVQ n+16(FP), CX
-	REP; MOVSB
-	RET

@@ -3,12 +3,32 @@ package nvme
 import (
 	"bytes"
 	"math/rand/v2"
+	"os"
+	"runtime/debug"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
-func TestCopyBytesAtEveryAlignment(t *testing.T) { checkAtEveryAlignment(t, copyBytes) }
+func TestAFaultInALargeCopyCanBeRecovered(t *testing.T) {
+	const size = 1 << 20
+	path, _ := writeRandom(t, size/2)
+	file, err := os.Open(path)
+	must(t, err)
+	defer file.Close()
+	tooLong, err := unix.Mmap(int(file.Fd()), 0, size, unix.PROT_READ, unix.MAP_SHARED)
+	must(t, err)
+	defer func() { must(t, unix.Munmap(tooLong)) }()
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if _, fault := recover().(interface{ Addr() uintptr }); !fault {
+			t.Error("reading past the file's end was no fault")
+		}
+	}()
+	copyBytes(make([]byte, size), tooLong)
+}
 
-func checkAtEveryAlignment(t *testing.T, copyBytes func(dst, src []byte)) {
+func TestCopyBytesAtEveryAlignment(t *testing.T) {
 	src := make([]byte, 1<<20)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(src)
 	for shift := range 130 {

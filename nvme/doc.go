@@ -1,7 +1,8 @@
 // Package nvme is the disk tier: it copies byte ranges of a file into the
 // caller's memory by the fastest path that is safe for each range.
 //
-//   - What the page cache holds is copied from a mapping of the file.
+//   - What the page cache holds is copied from a mapping of the file. With
+//     cores to spare, long ranges of it go through pread.
 //   - What it does not hold is read with O_DIRECT, straight into the
 //     destination, whatever its alignment.
 //   - Small or strided ranges that are not cached, and files that refuse the

@@ -17,7 +17,7 @@ import (
 type Mode int
 
 const (
-	// Auto copies from a mapping what is cached, and reads the rest directly.
+	// Auto copies what is cached, from a mapping or with pread, and reads the rest directly.
 	Auto Mode = iota
 	// NoMap is Auto with pread in place of the mapping. Auto does the same
 	// while the process's SIGBUS handler is not Go's.
@@ -36,6 +36,8 @@ type File struct {
 	fd       int
 	watch    watch
 	direct   directFile
+
+	spareCores bool
 
 	// These are set by the first Read, so a file that is opened for its header
 	// alone pays for none of them.
@@ -62,7 +64,7 @@ func open(sys kernel, path string, mode Mode, c *stats.Counters) (*File, error) 
 	if err != nil {
 		return nil, err
 	}
-	f := &File{name: path, mode: mode, counters: c, sys: sys, file: file, fd: int(file.Fd())}
+	f := &File{name: path, mode: mode, counters: c, sys: sys, file: file, fd: int(file.Fd()), spareCores: hasCoresToSpare()}
 	f.watch.start(id)
 	// Readahead would pull into the page cache what direct reads fetch faster.
 	f.advise(0, 0, unix.FADV_RANDOM)

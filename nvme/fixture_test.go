@@ -166,6 +166,7 @@ func newFixture(t testing.TB, sys kernel, mode Mode, size int) fixture {
 	f, err := open(sys, path, mode, stats.New(nil))
 	must(t, err)
 	t.Cleanup(func() { must(t, f.Close()) })
+	f.spareCores = false // so that a read takes the same path on every machine
 	return fixture{f, data}
 }
 

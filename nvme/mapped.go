@@ -2,8 +2,10 @@ package nvme
 
 import (
 	"errors"
+	"runtime"
 	"runtime/debug"
 
+	"golang.org/x/sys/cpu"
 	"golang.org/x/sys/unix"
 )
 
@@ -14,7 +16,20 @@ const (
 	acceptStep = 512 << 10
 	// faultAround is how much the kernel maps for one page fault.
 	faultAround = 64 << 10
+	// minLarge is the least copy whose way through the CPU's caches matters.
+	minLarge = 256 << 10
+	// copyingCores outrun PCIe 5 with pread.
+	copyingCores = 16
 )
+
+// hasCoresToSpare reports whether the link would be slower than the kernel's own copies.
+func hasCoresToSpare() bool { return cpu.X86.HasERMS && runtime.GOMAXPROCS(0) >= copyingCores }
+
+// suitsMapping reports whether s, which is cached, is better copied from the mapping. That spares the cores,
+// but pread builds no page tables, and leaves its bytes in the CPU's caches, where a device reads them a fifth faster.
+func (l *load) suitsMapping(s Span) bool {
+	return !l.spareCores || l.accept != nil || s.strided() || s.len() < minLarge
+}
 
 // readMapped copies s from the mapping, and reports whether every page was there.
 func (l *load) readMapped(s Span) (ok bool) {

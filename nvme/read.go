@@ -87,7 +87,7 @@ func (l *load) read(s Span, state residency) error {
 	if s.len() == 0 {
 		return nil
 	}
-	if state == cached && l.mayFault && faultsAreSurvivable() && l.readMapped(s) {
+	if state == cached && l.mayFault && l.suitsMapping(s) && faultsAreSurvivable() && l.readMapped(s) {
 		l.mappedBytes += s.len()
 		return nil
 	}

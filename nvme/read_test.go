@@ -254,3 +254,13 @@ func TestReadDoesNotAllocate(t *testing.T) {
 		}
 	}
 }
+
+func TestWithCoresToSpareOnlyShortAndStridedReadsAreMapped(t *testing.T) {
+	const size = 4 * minLarge
+	f := newFixture(t, linux{}, Auto, size)
+	f.spareCores = true
+	f.check(t, f.whole())
+	f.wantDelivered(t, delivered{buffered: size})
+	f.check(t, Span{Dst: make([]byte, 100)}, Span{Dst: make([]byte, size/2), Run: 64, Stride: 128})
+	f.wantDelivered(t, delivered{buffered: size, mapped: 100 + size/2})
+}
