@@ -196,14 +196,15 @@ func TestAResidentLeaseAllocatesAtMostTwice(t *testing.T) {
 	r := newRig(t, evenLayers(t, 2, unit), tiered.Options{Device: "none", RAM: ampleRAM})
 	r.pass()
 	ctx, names := t.Context(), []string{layer(0), layer(1)}
-	perPass := testing.AllocsPerRun(1000, func() {
-		for _, name := range names {
-			l, err := r.consumer.Acquire(ctx, r.model, name)
+	const leases = 1000 // in each run, since the count is rounded down
+	perRun := testing.AllocsPerRun(2, func() {
+		for i := range leases {
+			l, err := r.consumer.Acquire(ctx, r.model, names[i%len(names)])
 			noError(t, err)
 			noError(t, l.Release())
 		}
 	})
-	if each := perPass / 2; each > 2 {
+	if each := perRun / leases; each > 2 {
 		t.Errorf("Acquire and Release allocate %v times", each)
 	}
 }

@@ -28,6 +28,7 @@ type Consumer struct {
 	firm    bool           // it is a reservation's, and releases only when told to
 	work    sync.WaitGroup // whatever uses its streams
 	closing sync.Mutex
+	blanks  blankLeases
 
 	// Guarded by Engine.mu.
 	cursor    *prefetch.Cursor

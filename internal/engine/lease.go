@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/tierstore/tierstore/internal/backend"
 	"github.com/tierstore/tierstore/prefetch"
@@ -24,9 +25,29 @@ type Lease struct {
 }
 
 func (c *Consumer) newLease(p *Placement, groups []int) *Lease {
-	l := &Lease{consumer: c, placement: p}
-	l.groups = p.appendGroups(l.fewGroups[:0], groups)
+	l := c.blanks.take()
+	l.consumer, l.placement, l.groups = c, p, p.appendGroups(l.fewGroups[:0], groups)
 	return l
+}
+
+// blankLeases allocates a few at a time, and reuses none. Being a pool, it does not keep an unloaded model alive.
+type blankLeases struct{ batches sync.Pool }
+
+func (b *blankLeases) take() *Lease {
+	batch, _ := b.batches.Get().(*leaseBatch)
+	if batch == nil {
+		batch = new(leaseBatch)
+	}
+	l := &batch.leases[batch.taken]
+	if batch.taken++; batch.taken < len(batch.leases) {
+		b.batches.Put(batch)
+	}
+	return l
+}
+
+type leaseBatch struct {
+	leases [8]Lease
+	taken  int
 }
 
 // each yields the lease's groups.
