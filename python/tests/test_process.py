@@ -167,7 +167,8 @@ def test_faulthandler_still_reports(run_python, steps):
     assert "Fatal Python error: Segmentation fault" in run_python(script, status=-signal.SIGSEGV).stderr
 
 
-def test_files_are_mapped_only_while_a_fault_is_survivable(run_python, layers_file):
+def test_files_are_mapped_only_while_a_fault_is_survivable(run_python, layers_file, monkeypatch):
+    monkeypatch.setenv("GOMAXPROCS", "2")  # with cores to spare, nothing this long is mapped
     script = """
         import faulthandler, sys, tierstore
 
