@@ -158,7 +158,6 @@ _HEADLINE: dict[str, list[tuple[str, str, list[str]]]] = {
     "Loading from the page cache": [("warm", RAW, ["safetensors"])],
     "Loading from the disk": [("cold", RAW, ["safetensors"])],
     "Decoding with VRAM half the model": [("vllm-dense-1", RAW, []), ("offload-50", RAW, [ACCELERATE])],
-    "Decoding in vLLM with VRAM half an FP8 model": [("vllm-dense-fp8-1", PACKED, [])],
     "Decoding with a quarter of the experts in VRAM": [("vllm-experts-25-1", PACKED, [])],
     "A denoising step with a quarter of the model in VRAM": [("diffusion-25", RAW, ["FlexTensor"])],
     "Swapping to another model": [("vllm-wake", ASLEEP, []), ("swap", RAW, ["from_pretrained"])],
