@@ -66,7 +66,7 @@ def _find(weights: Sequence[torch.Tensor]) -> tuple[Stepper, int]:
     return stepper, step
 
 
-def _step(hidden: torch.Tensor, weights: list[torch.Tensor], previous: list[torch.Tensor]) -> None:
+def _step(hidden: torch.Tensor | None, weights: list[torch.Tensor], previous: list[torch.Tensor]) -> None:
     if previous:
         _find(previous)  # a copy would be written back, into another turn's slot
     stepper, step = _find(weights)
@@ -94,7 +94,9 @@ def _hidden(values: Sequence[Any]) -> torch.Tensor:
 
 
 def _layer_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    torch.ops.vllm.tierstore_step(_hidden([*args, *kwargs.values()]), *self.tierstore_turn)
+    weights, previous = self.tierstore_turn
+    # The first step follows nothing. A write there would keep the embedding from being fused, and change the rounding.
+    torch.ops.vllm.tierstore_step(_hidden([*args, *kwargs.values()]) if previous else None, weights, previous)
     output = type(self).forward(self, *args, **kwargs)
     if self.tierstore_last:
         torch.ops.vllm.tierstore_end(_hidden(output if isinstance(output, tuple) else [output]), self.tierstore_last)
