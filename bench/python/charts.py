@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from tables import DISK, LIMIT, LINK, number
+from tables import DISK, LIMIT, LINK, RESIDENT, WHOLE, number
 
 _WIDTH, _MARGIN, _LABELS, _LONGEST, _ROW = 720, 20, 190, 450, 22
 
@@ -39,7 +39,8 @@ def chart(comparisons: Sequence[dict[str, Any]]) -> str:
     """Draw a panel for each comparison, on a scale of its own: a bar is a median, and a line spans the rounds."""
     shapes, y = [], _MARGIN
     for comparison in comparisons:
-        figures = comparison["figures"]
+        # Beside a resident model, all that offload would look alike.
+        figures = {name: figure for name, figure in comparison["figures"].items() if name not in (RESIDENT, WHOLE)}
         title = escape(f"{comparison['title']}, {comparison['unit']}")
         shapes.append(f'<text class="title" x="{_MARGIN}" y="{y + 12}">{title}</text>')
         y += _ROW + 4

@@ -17,7 +17,11 @@ from bars import bars
 from charts import chart
 
 PAGES = ("README.md", "docs/benchmarks.md")
-CHARTS = {"docs/loading.svg": ("warm", "cold"), "docs/offload.svg": ("offload-25", "offload-50", "offload-75")}
+CHARTS = {
+    "docs/loading.svg": ("warm", "cold"),
+    "docs/offload.svg": ("offload-25", "offload-50", "offload-75"),
+    "docs/vllm.svg": ("vllm-dense-1", "vllm-experts-25-1"),
+}
 SUMMARIES = {"machine": tables.machine, "bars": bars, "headline": tables.headline}
 _BLOCK = re.compile(r"<!-- bench:(\S+) -->.*?<!-- /bench -->", re.DOTALL)
 

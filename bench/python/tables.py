@@ -150,18 +150,17 @@ def machine(results: Results) -> str:
             ", ".join(f"{package} {version}" for package, version in measured["versions"].items()),
         )
         runs.setdefault(run, []).append(name)
-    return table(["parts", "date", "machine", "model", "versions"], ([", ".join(n), *r] for r, n in runs.items()))
+    return table(["parts", "date", "machine", "default model", "versions"], ([", ".join(n), *r] for r, n in runs.items()))
 
 
-# A line of the headline is the first of its forms that was measured: a comparison, our name in it, and further rivals.
-_HEADLINE: dict[str, list[tuple[str, str, list[str]]]] = {
-    "Loading from the page cache": [("warm", RAW, ["safetensors"])],
-    "Loading from the disk": [("cold", RAW, ["safetensors"])],
-    "Decoding with VRAM half the model": [("vllm-dense-1", RAW, []), ("offload-50", RAW, [ACCELERATE])],
-    "Decoding with a quarter of the experts in VRAM": [("vllm-experts-25-1", PACKED, [])],
-    "A denoising step with a quarter of the model in VRAM": [("diffusion-25", RAW, ["FlexTensor"])],
-    "Swapping to another model": [("vllm-wake", ASLEEP, []), ("swap", RAW, ["from_pretrained"])],
-    "Having the weights after a restart, beside `tierctl serve`": [("restart", "tierstore, connected", [])],
+# For each line: a comparison, our name in it, and rivals to show beside the fastest.
+_HEADLINE: dict[str, tuple[str, str, list[str]]] = {
+    "Loading from the page cache": ("warm", RAW, ["safetensors"]),
+    "Loading from the disk": ("cold", RAW, ["safetensors"]),
+    "Decoding in vLLM with half the model in VRAM": ("vllm-dense-1", RAW, []),
+    "Decoding in vLLM with a quarter of the experts in VRAM": ("vllm-experts-25-1", PACKED, []),
+    "Waking a model that vLLM has swapped out": ("vllm-wake", ASLEEP, []),
+    "A denoising step with a quarter of the model in VRAM": ("diffusion-25", RAW, ["FlexTensor"]),
 }
 
 
@@ -178,9 +177,7 @@ def _headline_row(r: Results, key: str, ours: str, more: list[str]) -> list[str]
 
 def headline(r: Results) -> str:
     rows = []
-    for work, forms in _HEADLINE.items():
-        for form in forms:
-            with suppress(NoFigureError):
-                rows.append([work, *_headline_row(r, *form)])
-                break
+    for work, line in _HEADLINE.items():
+        with suppress(NoFigureError):
+            rows.append([work, *_headline_row(r, *line)])
     return table(["work", "tierstore", "beside"], rows)

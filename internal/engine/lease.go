@@ -30,7 +30,7 @@ func (c *Consumer) newLease(p *Placement, groups []int) *Lease {
 	return l
 }
 
-// blankLeases allocates a few at a time, and reuses none. Being a pool, it does not keep an unloaded model alive.
+// blankLeases allocates a few at a time, and reuses none. In a pool, an idle batch does not keep its models alive.
 type blankLeases struct{ batches sync.Pool }
 
 func (b *blankLeases) take() *Lease {
