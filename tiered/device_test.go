@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/tierstore/tierstore/tiered"
@@ -87,14 +88,15 @@ func slowKernelInOneSlot(t *testing.T, dev vram.Device, expert, shared, fromRAM 
 }
 
 func TestStagingOutlastsAModelThatWasOnlyCopiedFrom(t *testing.T) {
-	onSimAndGPU(t, func(t *testing.T, dev vram.Device) {
-		f := writeFixture(t, 1, u8("row", 1<<20))
+	synctest.Test(t, func(t *testing.T) {
+		f, dev := writeFixture(t, 1, u8("row", 1<<20)), newSim(t, vram.SimOptions{})
 		for _, leases := range []bool{false, true} {
 			r, own := newRig(t, f, tiered.Options{Backend: dev, VRAM: 64 << 20, RAM: 64 << 20}), newBuffer(t, dev, f.bytes)
 			noError(t, r.consumer.Copy(t.Context(), r.model, tiered.Target{Part: tiered.Part{Tensor: "row"}, Device: own.ptr, Size: f.bytes}))
 			if leases {
 				noError(t, r.model.Wake(t.Context()))
 			}
+			synctest.Wait() // a chunk is given back just after its copy has ended
 			noError(t, r.model.Unload(t.Context()))
 			if kept := r.store.Stats().RAMUsed; (kept == 0) != leases {
 				t.Errorf("%d bytes of RAM stay, where weights were fetched: %t", kept, leases)

@@ -150,7 +150,8 @@ def machine(results: Results) -> str:
             ", ".join(f"{package} {version}" for package, version in measured["versions"].items()),
         )
         runs.setdefault(run, []).append(name)
-    return table(["parts", "date", "machine", "default model", "versions"], ([", ".join(n), *r] for r, n in runs.items()))
+    head = ["parts", "date", "machine", "default model", "versions"]
+    return table(head, ([", ".join(n), *r] for r, n in runs.items()))
 
 
 # For each line: a comparison, our name in it, and rivals to show beside the fastest.
