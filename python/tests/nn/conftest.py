@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import subprocess
@@ -16,6 +17,13 @@ transformers.logging.disable_progress_bar()
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def without_cpu_repacking(monkeypatch):
+    """bitsandbytes repacks four-bit weights at their first call, but only on a CPU with AVX-512 BF16."""
+    with contextlib.suppress(ImportError):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
 
 
 @pytest.fixture(scope="session")

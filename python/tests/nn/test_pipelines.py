@@ -263,6 +263,7 @@ def test_tensors_that_do_not_fit(flux, stream, tmp_path):
 
 @pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
 @pytest.mark.parametrize("saved", [True, False])
+@pytest.mark.usefixtures("without_cpu_repacking")  # which fails on layers this narrow
 def test_a_quantized_denoiser(flux, stream, tmp_path, monkeypatch, bits, saved):
     pytest.importorskip("bitsandbytes")
     from diffusers.quantizers import bitsandbytes as quantizers

@@ -10,6 +10,7 @@ import torch
 import transformers
 from nn_models import HAS_SCHEDULES, MIB, live_bytes, logits, tokens
 from quantized_models import only_new_objects  # noqa: F401
+from safetensors.torch import load_file
 from torch import nn
 
 import tierstore
@@ -138,6 +139,7 @@ def test_the_model_is_never_whole_in_memory(folder, cache, monkeypatch):
     assert 0 < max(seen) - before < 4 * largest
 
 
+@pytest.mark.usefixtures("without_cpu_repacking")
 def test_a_repacking_at_the_first_call_is_done_before_publishing(folder, cache, monkeypatch):
     options, bnb = methods.nf4(folder, methods.plain()), pytest.importorskip("bitsandbytes")
     want, forward = logits(reference(folder, options), IDS), bnb.nn.Linear4bit.forward
@@ -166,6 +168,8 @@ def test_attach_takes_all_of_a_quantized_models_weights(folder, cache, method):
 
 
 @pytest.mark.parametrize("method", [methods.nf4, methods.llm_int8, methods.torchao])
+@pytest.mark.usefixtures("without_cpu_repacking")
+@pytest.mark.filterwarnings("error:bitsandbytes has rounded")
 def test_a_quantized_model_is_saved_as_it_was(folder, cache, tmp_path, method):
     options = method(folder, methods.plain(num_hidden_layers=1))
     streamed(folder, cache, options).save_pretrained(tmp_path / "again", save_original_format=False)
@@ -214,7 +218,7 @@ def test_a_move_to_its_own_device_keeps_the_tensors_inside_a_weight(folder, cach
         layer.half()
 
 
-def test_saving_leaves_weights_that_are_repacked_for_the_cpu(folder, cache, monkeypatch):
+def test_saving_leaves_weights_that_are_repacked_for_the_cpu(folder, cache, tmp_path, monkeypatch):
     options, bnb = methods.nf4(folder, methods.plain(num_hidden_layers=1)), pytest.importorskip("bitsandbytes")
     if not bnb.functional.has_avx512bf16():  # which the kernel needs, and the repacking does not
 
@@ -226,7 +230,12 @@ def test_saving_leaves_weights_that_are_repacked_for_the_cpu(folder, cache, monk
         monkeypatch.setattr(bnb.functional, "gemv_4bit", product)
     want, model = logits(plain := reference(folder, options), IDS), streamed(folder, cache, options)
     assert model.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu
-    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    theirs = plain.state_dict()
+    with pytest.warns(UserWarning, match="rounded this model's scales"):
+        torch.testing.assert_close(model.state_dict(), theirs, rtol=0, atol=0)
+    with pytest.warns(UserWarning, match="rounded this model's scales"):
+        model.save_pretrained(tmp_path / "again", save_original_format=False)
+    torch.testing.assert_close(load_file(tmp_path / "again/model.safetensors"), theirs, rtol=0, atol=0)
     assert_same_logits(model, want)
 
 

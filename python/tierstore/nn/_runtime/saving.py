@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -89,6 +90,12 @@ def _safe_to_save(module: nn.Module) -> nn.Module:
     if is_wrapper(weight) and (_saves_itself(module) or _copier.get()):  # Quanto and torchao want plain tensors inside
         ordinary = transform_subclass(weight, lambda _, inner: inner.cpu())
     elif isinstance(weight, Placeholder) and getattr(state, "packing_format_for_cpu", False):
+        if _copier.get() or caller() not in _LIBRARIES:
+            warnings.warn(
+                "bitsandbytes has rounded this model's scales for this CPU, so what is saved differs a little from "
+                "what was loaded: keep the checkpoint, or save a model that was loaded plainly and never called",
+                stacklevel=1,  # one place, so that it is shown once
+            )
         ordinary = nn.Parameter(weight.cpu(), False)  # bitsandbytes undoes its repacking in place
         vars(ordinary)["quant_state"] = deepcopy(state)
     else:
