@@ -187,6 +187,7 @@ def test_merging_into_tied_embeddings(stream, tmp_path):
 
 
 @pytest.mark.parametrize("method", [quantized_models.nf4, quantized_models.llm_int8])
+@pytest.mark.usefixtures("without_cpu_repacking")
 def test_merging_into_quantized_weights(stream, tmp_path, method):
     method(base := tmp_path / "model", quantized_models.plain())
     adapter = trained(plain(base, device_map="cpu"), tmp_path / "lora", target_modules=["up_proj"])

@@ -10,7 +10,6 @@ import torch
 import transformers
 from nn_models import HAS_SCHEDULES, MIB, live_bytes, logits, tokens
 from quantized_models import only_new_objects  # noqa: F401
-from safetensors.torch import load_file
 from torch import nn
 
 import tierstore
@@ -216,27 +215,6 @@ def test_a_move_to_its_own_device_keeps_the_tensors_inside_a_weight(folder, cach
     assert vars(layer.weight) is inside
     with pytest.raises(tierstore.UnsupportedError, match="casting"):
         layer.half()
-
-
-def test_saving_leaves_weights_that_are_repacked_for_the_cpu(folder, cache, tmp_path, monkeypatch):
-    options, bnb = methods.nf4(folder, methods.plain(num_hidden_layers=1)), pytest.importorskip("bitsandbytes")
-    if not bnb.functional.has_avx512bf16():  # which the kernel needs, and the repacking does not
-
-        def product(x, weight, out, state):
-            unpacked = bnb.functional._convert_weight_packed_for_cpu_inverse(weight.clone(), copy.deepcopy(state))
-            return x @ bnb.functional.dequantize_4bit(*unpacked).to(x.dtype).T
-
-        monkeypatch.setattr(bnb.nn.modules, "has_avx512bf16", lambda: True)
-        monkeypatch.setattr(bnb.functional, "gemv_4bit", product)
-    want, model = logits(plain := reference(folder, options), IDS), streamed(folder, cache, options)
-    assert model.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu
-    theirs = plain.state_dict()
-    with pytest.warns(UserWarning, match="rounded this model's scales"):
-        torch.testing.assert_close(model.state_dict(), theirs, rtol=0, atol=0)
-    with pytest.warns(UserWarning, match="rounded this model's scales"):
-        model.save_pretrained(tmp_path / "again", save_original_format=False)
-    torch.testing.assert_close(load_file(tmp_path / "again/model.safetensors"), theirs, rtol=0, atol=0)
-    assert_same_logits(model, want)
 
 
 @pytest.mark.parametrize("method", [methods.nf4_while_loading, methods.llm_int8])

@@ -124,6 +124,12 @@ def is_quantized(module: nn.Module) -> bool:
     return any(_holds_codes(slot.tensor) for slot in slots)
 
 
+def is_repacked_for_cpu(module: nn.Module) -> bool:
+    """Tell a four-bit bitsandbytes layer whose first call has given it a layout that only its own kernel reads."""
+    state = getattr(module._parameters.get("weight"), "quant_state", None)
+    return getattr(state, "packing_format_for_cpu", False)
+
+
 def _holds_codes(tensor: torch.Tensor) -> bool:
     narrow = tensor.dtype.itemsize == 1 and tensor.dtype is not torch.bool
     return (narrow or tensor.dtype in (torch.int16, torch.int32)) and (tensor.ndim > 1 or tensor.nbytes > SMALL)

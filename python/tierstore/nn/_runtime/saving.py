@@ -15,7 +15,7 @@ from torch import nn
 
 from .._compat import disabled_torch_function, make_wrapper_subclass, storage_id, transform_subclass, tree_map_only
 from .._convert.trace import Trace
-from .._slots import is_wrapper
+from .._slots import is_repacked_for_cpu, is_wrapper
 from .caller import caller
 from .placeholder import Placeholder
 
@@ -37,7 +37,10 @@ def copying_with(copier: Copier) -> Iterator[None]:
 
 def save_to_state_dict(module: nn.Module, saved: dict[str, Any], prefix: str, keep_vars: bool) -> None:
     """Save copies, since the device may not hold all the weights. Tied weights share one."""
-    own = _taken_apart_unread(module, prefix) if not keep_vars else None
+    if is_repacked_for_cpu(module):
+        own: dict[str, Any] | None = _out_of_cpu_layout(module, prefix, keep_vars)
+    else:
+        own = _taken_apart_unread(module, prefix) if not keep_vars else None
     if own is None:
         type(module)._save_to_state_dict(_safe_to_save(module), own := {}, prefix, keep_vars)
     for key, value in own.items():
@@ -86,21 +89,28 @@ def _view(tensor: torch.Tensor) -> object:
 def _safe_to_save(module: nn.Module) -> nn.Module:
     """Return a twin with a copy of the weight, if a quantizer's saving could not do with a placeholder."""
     weight: Any = module._parameters.get("weight")
-    state = getattr(weight, "quant_state", None)
     if is_wrapper(weight) and (_saves_itself(module) or _copier.get()):  # Quanto and torchao want plain tensors inside
-        ordinary = transform_subclass(weight, lambda _, inner: inner.cpu())
-    elif isinstance(weight, Placeholder) and getattr(state, "packing_format_for_cpu", False):
-        if _copier.get() or caller() not in _LIBRARIES:
-            warnings.warn(
-                "bitsandbytes has rounded this model's scales for this CPU, so what is saved differs a little from "
-                "what was loaded: keep the checkpoint, or save a model that was loaded plainly and never called",
-                stacklevel=1,  # one place, so that it is shown once
-            )
-        ordinary = nn.Parameter(weight.cpu(), False)  # bitsandbytes undoes its repacking in place
-        vars(ordinary)["quant_state"] = deepcopy(state)
-    else:
-        return module
-    return _twin(module, ordinary)
+        return _twin(module, transform_subclass(weight, lambda _, inner: inner.cpu()))
+    return module
+
+
+def _out_of_cpu_layout(module: nn.Module, prefix: str, keep_vars: bool) -> dict[str, Any]:
+    """Save a copy of the layer, since bitsandbytes undoes its repacking in place."""
+    if _copier.get() or caller() not in _LIBRARIES:
+        warnings.warn(
+            "bitsandbytes has rounded this model's scales for this CPU, so its four-bit weights, if they are saved, "
+            "differ a little from those that were loaded: keep the checkpoint. An adapter is saved exactly",
+            stacklevel=1,  # one place, so that it is shown once
+        )
+    weight: Any = module._parameters["weight"]
+    ordinary = nn.Parameter(weight.cpu(), False)
+    vars(ordinary)["quant_state"] = deepcopy(weight.quant_state)
+    own: dict[str, Any] = {}
+    type(module)._save_to_state_dict(_twin(module, ordinary), own, prefix, keep_vars)
+    # Without double quantization it leaves the scales transposed, and would load them as if they were not.
+    if (scales := own[key := f"{prefix}weight.absmax"]).ndim == 2:
+        own[key] = scales.T.flatten().float()
+    return own
 
 
 def _twin(module: nn.Module, weight: Any) -> nn.Module:
