@@ -6,9 +6,10 @@ import pytest
 import quantized_models as methods
 import torch
 import transformers
-from nn_models import logits, tokens
+from nn_models import HAS_SCHEDULES, logits, tokens
 
 import tierstore
+from tierstore.nn._runtime.placeholder import Placeholder
 
 bnb = pytest.importorskip("bitsandbytes")
 peft = pytest.importorskip("peft")
@@ -53,11 +54,13 @@ def dequantized(model):
     return [bnb.functional.dequantize_4bit(weight.data, weight.quant_state) for weight in weights]
 
 
-@pytest.mark.parametrize("double", [False, True])
+@pytest.mark.parametrize(("double", "graphs"), [(False, False), (True, False), (False, True)])
 @pytest.mark.usefixtures("with_cpu_repacking")
-def test_repacked_weights_are_saved_but_for_rounding(tmp_path, cache, double):
+def test_repacked_weights_are_saved_but_for_rounding(tmp_path, cache, double, graphs):
+    if graphs and not HAS_SCHEDULES:
+        pytest.skip("this build of PyTorch gets no schedules")
     folder = checkpoint(tmp_path, **NF4, bnb_4bit_use_double_quant=double)
-    model = tierstore.from_pretrained(folder, device="cpu", cache_dir=cache)
+    model = tierstore.from_pretrained(folder, device="cpu", cache_dir=cache, graphs=graphs)
     with pytest.warns(UserWarning, match="rounded this model's scales"):
         state = model.state_dict()
     with pytest.warns(UserWarning, match="rounded this model's scales"):
@@ -99,3 +102,32 @@ def test_dora_that_was_there_before_attach_runs_only_merged(tmp_path, cache):
     for model in ours, theirs:
         model.merge_adapter()
     assert torch.equal(logits(ours, IDS), logits(theirs, IDS))
+
+
+@pytest.mark.parametrize("method", [peft.ShiraConfig, peft.HiraConfig])
+@pytest.mark.usefixtures("with_cpu_repacking")
+def test_other_methods_on_repacked_weights_are_refused(tmp_path, cache, method):
+    base = tierstore.from_pretrained(checkpoint(tmp_path, **NF4), device="cpu", cache_dir=cache)
+    model = peft.get_peft_model(base, method(target_modules=["q_proj"]))
+    with pytest.raises(tierstore.UnsupportedError, match="repacked for this CPU"):
+        logits(model, IDS)
+
+
+@pytest.mark.parametrize("layout", ["with_cpu_repacking", "without_cpu_repacking"])
+def test_codes_that_are_stored_as_floats(tmp_path, cache, request, layout):
+    request.getfixturevalue(layout)
+    folder = checkpoint(tmp_path, **NF4, bnb_4bit_quant_storage=torch.float32)
+    loaded = tierstore.from_pretrained(folder, device="cpu", cache_dir=cache)
+    for model in loaded, tierstore.attach(plain(folder), device="cpu", cache_dir=cache):
+        assert torch.equal(logits(model, IDS), logits(plain(folder), IDS))
+        assert isinstance(model.model.layers[0].mlp.up_proj.weight.quant_state.absmax, Placeholder)
+
+
+@pytest.mark.parametrize("settings", [NF4, INT8])
+def test_unmerging_nothing_on_a_small_budget(tmp_path, cache, settings):
+    base = tierstore.from_pretrained(checkpoint(tmp_path, **settings), device="sim", vram="200KiB", cache_dir=cache)
+    want = logits(model := peft.PeftModel.from_pretrained(base, adapter(tmp_path)), IDS)
+    with pytest.warns(UserWarning, match="Already unmerged"):
+        model.unmerge_adapter()
+    for _ in range(3):
+        assert torch.equal(logits(model, IDS), want)

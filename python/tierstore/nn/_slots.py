@@ -131,5 +131,8 @@ def is_repacked_for_cpu(module: nn.Module) -> bool:
 
 
 def _holds_codes(tensor: torch.Tensor) -> bool:
+    attributes = form.attributes if (form := form_of(tensor)) else vars(tensor)
+    if attributes.get("quant_state") is not None:  # bitsandbytes may keep its codes in a tensor of floats
+        return True
     narrow = tensor.dtype.itemsize == 1 and tensor.dtype is not torch.bool
     return (narrow or tensor.dtype in (torch.int16, torch.int32)) and (tensor.ndim > 1 or tensor.nbytes > SMALL)

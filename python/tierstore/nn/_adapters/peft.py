@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ... import UnsupportedError
 from .._runtime.caller import caller
 from .._runtime.controls import Controls
 from .._runtime.guards import Method
 from .._runtime.placeholder import Placeholder
 from .._runtime.weight import Leased
-from .._slots import is_repacked_for_cpu
+from . import bitsandbytes
 from .patching import override
 
 
@@ -58,40 +57,15 @@ def _adapt(layer: nn.Module, base: nn.Module) -> None:
     # The first adapts a parameter, such as a stack of experts, and not a module.
     if hasattr(layer, "get_param") or isinstance(base, nn.MultiheadAttention):
         override(layer, "forward", _forward)
-    if type(base).__module__.startswith("bitsandbytes.") and hasattr(layer, "update_layer"):
-        override(layer, "update_layer", _add_unless_dora)
-        if any(getattr(layer, "use_dora", {}).values()):
-            override(layer, "forward", _forward_unless_dora)
-
-
-def _no_dora() -> UnsupportedError:
-    """DoRA dequantizes the base at every call, but only a weight whose class it knows, and so no placeholder."""
-    return UnsupportedError(
-        "DoRA on streamed bitsandbytes weights is not supported: merge it in plain transformers, save that, and load it"
-    )
-
-
-def _add_unless_dora(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("use_dora") or getattr(kwargs.get("config"), "use_dora", False):
-        raise _no_dora()
-    return type(layer).update_layer(layer, *args, **kwargs)
-
-
-def _forward_unless_dora(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not (layer.merged or layer.disable_adapters) and any(map(layer.use_dora.get, layer.active_adapters)):
-        raise _no_dora()
-    return type(layer).forward(layer, *args, **kwargs)
+    bitsandbytes.guard(layer, base)
 
 
 def _change(name: str, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     work = partial(getattr(type(layer), name), layer, *args, **kwargs)
     if (controls := Controls.of(base := layer.get_base_layer())) is None:
         return work()
-    if is_repacked_for_cpu(base) and (name == "merge" or (name == "unmerge" and layer.merged)):
-        raise UnsupportedError(
-            "peft cannot merge into, or unmerge from, four-bit weights that bitsandbytes has repacked for this CPU: "
-            "use the adapter as it is, or merge it in plain transformers before any call"
-        )
+    if name == "merge" or (name == "unmerge" and layer.merged):
+        bitsandbytes.refuse_if_repacked(base, "merging or unmerging")
     result = work() if name == "enable_adapters" else controls.rewrite(list(base.modules()), work)
     if _is_to_unmerge(layer):
         controls.before_next_call(_unmerge_disabled)

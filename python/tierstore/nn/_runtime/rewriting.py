@@ -82,6 +82,7 @@ def _publish(streamer: Streamer, modules: Sequence[nn.Module], copies: _Copies) 
     for binding, tensor, values, before in copies.values():
         if binding.weight in changed or same_bytes(values, before):  # where it is tied
             binding.replace(tensor, binding.placeholder)
+            vars(tensor)["weight_name"] = binding.weight.name  # loans that live on share the copy's attributes
 
 
 def _successors(module: nn.Module, copies: _Copies) -> Iterator[tuple[_Copy, list[Slot], Form, torch.Tensor]]:

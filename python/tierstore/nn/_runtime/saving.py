@@ -103,7 +103,7 @@ def _out_of_cpu_layout(module: nn.Module, prefix: str, keep_vars: bool) -> dict[
             stacklevel=1,  # one place, so that it is shown once
         )
     weight: Any = module._parameters["weight"]
-    ordinary = nn.Parameter(weight.cpu(), False)
+    ordinary = nn.Parameter(weight.cpu() if isinstance(weight, Placeholder) else weight.detach().clone(), False)
     vars(ordinary)["quant_state"] = deepcopy(weight.quant_state)
     own: dict[str, Any] = {}
     type(module)._save_to_state_dict(_twin(module, ordinary), own, prefix, keep_vars)
