@@ -84,6 +84,26 @@ def test_merging_into_repacked_weights_is_refused(tmp_path, cache):
 
 
 @pytest.mark.parametrize("settings", [NF4, INT8])
+@pytest.mark.usefixtures("without_cpu_repacking")
+def test_merging_a_method_that_takes_codes_for_values_is_refused(tmp_path, cache, settings):
+    folder = checkpoint(tmp_path, **settings)
+    base = tierstore.from_pretrained(folder, device="cpu", cache_dir=cache)
+    model = peft.get_peft_model(base, peft.HRAConfig(target_modules=["q_proj"], init_weights=False))
+    with pytest.raises(tierstore.UnsupportedError, match="cannot merge HRALinear"):
+        model.merge_and_unload()
+    assert torch.equal(logits(model.unload(), IDS), logits(plain(folder), IDS))
+
+
+@pytest.mark.parametrize("settings", [NF4, INT8])
+def test_dequantizing_is_refused(tmp_path, cache, settings):
+    folder = checkpoint(tmp_path, **settings)
+    model = tierstore.from_pretrained(folder, device="cpu", cache_dir=cache)
+    with pytest.raises(tierstore.UnsupportedError, match="loaded without tierstore"):
+        model.dequantize()
+    assert torch.equal(logits(model, IDS), logits(plain(folder), IDS))
+
+
+@pytest.mark.parametrize("settings", [NF4, INT8])
 def test_loading_dora_is_refused(tmp_path, cache, settings):
     folder = checkpoint(tmp_path, **settings)
     model = tierstore.from_pretrained(folder, device="cpu", cache_dir=cache)

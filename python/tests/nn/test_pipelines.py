@@ -283,6 +283,8 @@ def test_a_quantized_denoiser(flux, stream, tmp_path, monkeypatch, bits, saved):
     held = sum(group.nbytes for group in pipe.transformer.tierstore.model.info.groups)
     assert held < full / 3
     assert live_bytes() - before < held / 5
+    with pytest.raises(tierstore.UnsupportedError, match="loaded without tierstore"):
+        pipe.transformer.dequantize()
 
 
 def test_a_denoiser_that_the_pipeline_quantizes(flux, stream):

@@ -1,4 +1,4 @@
-"""Refusals of what peft would compute wrongly, by dequantizing a streamed bitsandbytes weight."""
+"""Refusals of what other libraries would compute wrongly from a streamed bitsandbytes weight."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ... import UnsupportedError
-from .._slots import is_repacked_for_cpu
+from .._slots import is_quantized, is_repacked_for_cpu
 from .patching import override
 
 # These only call their base. Another method may dequantize it, as if it had its first layout.
@@ -18,7 +18,7 @@ _MERGE_ELSEWHERE = (
 
 
 def guard(layer: nn.Module, base: nn.Module) -> None:
-    if not type(base).__module__.startswith("bitsandbytes."):
+    if not _is_its_layer(base):
         return
     if not type(layer).__module__.startswith(_LORA):
         override(layer, "forward", _forward_unless_repacked)
@@ -28,12 +28,38 @@ def guard(layer: nn.Module, base: nn.Module) -> None:
         override(layer, "forward", _forward_unless_dora)
 
 
+def refuse_dequantizing(model: nn.Module) -> None:
+    if hasattr(type(model), "dequantize") and any(map(_is_its_layer, model.modules())):
+        override(model, "dequantize", _no_dequantizing)
+
+
+def refuse_merging_into_codes(layer: nn.Module, base: nn.Module) -> None:
+    """A method without support for bitsandbytes would take its codes for the weight's values."""
+    has_support = type(layer).__module__.endswith(".bnb") or getattr(layer, "quantization_backend", None)
+    if _is_its_layer(base) and is_quantized(base) and not has_support:
+        raise UnsupportedError(
+            f"peft cannot merge {type(layer).__name__} into bitsandbytes weights: "
+            "merge it into the unquantized model, and quantize the result"
+        )
+
+
 def refuse_if_repacked(base: nn.Module, what: str) -> None:
     if is_repacked_for_cpu(base):
         raise UnsupportedError(
             f"{what} is not supported on four-bit weights that bitsandbytes has repacked for this CPU: "
             f"use a LoRA unmerged, or {_MERGE_ELSEWHERE}"
         )
+
+
+def _is_its_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("bitsandbytes.")
+
+
+def _no_dequantizing(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    raise UnsupportedError(
+        "dequantize() is not supported on streamed bitsandbytes weights: "
+        "call it on the model loaded without tierstore, save that, and load the result"
+    )
 
 
 def _forward_unless_repacked(layer: Any, /, *args: Any, **kwargs: Any) -> Any:

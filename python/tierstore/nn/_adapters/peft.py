@@ -65,6 +65,7 @@ def _change(name: str, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (controls := Controls.of(base := layer.get_base_layer())) is None:
         return work()
     if name == "merge" or (name == "unmerge" and layer.merged):
+        bitsandbytes.refuse_merging_into_codes(layer, base)
         bitsandbytes.refuse_if_repacked(base, "merging or unmerging")
     result = work() if name == "enable_adapters" else controls.rewrite(list(base.modules()), work)
     if _is_to_unmerge(layer):

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..._runtime.controls import Controls
 from ..._runtime.guards import Method, apply_if_unchanged
+from ..bitsandbytes import refuse_dequantizing
 from ..saving import save_by_shards
 from .compat import is_model
 
@@ -24,6 +25,7 @@ def install(module: nn.Module, controls: Controls) -> None:
         return
     from diffusers.models.modeling_utils import ModelMixin
 
+    refuse_dequantizing(module)
     save_by_shards(ModelMixin)
     if "force_upcast" in getattr(module, "config", ()):
         for part in module.modules():

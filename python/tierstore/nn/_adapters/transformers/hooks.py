@@ -10,6 +10,7 @@ from torch import nn
 from ..._runtime.controls import Controls
 from ..._runtime.guards import Method
 from ..._runtime.mixture.layer import Experts
+from ..bitsandbytes import refuse_dequantizing
 from ..saving import save_by_shards
 from . import experts, llama4
 from .decoding import keep_one_lease
@@ -27,6 +28,7 @@ def install(module: nn.Module, controls: Controls) -> None:
         return
     vars(module)["get_compiled_call"] = Method(partial(get_compiled_call, controls), module)
     allow_resizing(module, controls)
+    refuse_dequantizing(module)
     save_by_shards(modeling.PreTrainedModel)
     if hasattr(module, "generate") and hasattr(module, "prepare_inputs_for_generation"):
         keep_one_lease(module, controls)
