@@ -47,9 +47,9 @@ def _generate(model: Any, count: int, **options: Any) -> Any:
     return model.generate(prompt, attention_mask=prompt + 1, do_sample=False, pad_token_id=1, **lengths, **options)
 
 
-def _logits(model: Any, count: int) -> torch.Tensor:
+def _logits(model: Any, count: int, *, graphs: bool = False) -> torch.Tensor:
     """Return the upper half of each step's, since a scripted mixture's lower ones do not depend on its experts."""
-    options = {"cache_implementation": "static", "disable_compile": not hasattr(model, "tierstore")}
+    options = {"cache_implementation": "static", "disable_compile": not graphs}
     logits = torch.cat(_generate(model, count, output_logits=True, return_dict_in_generate=True, **options).logits)
     return logits[:, logits.shape[1] // 2 :]
 
@@ -151,7 +151,7 @@ def _decoding(mixture: Mixture, percent: int, plain: Any, want: torch.Tensor, li
             with result.attempt(name):
                 model = mixture.load(percent, pack=pack, graphs=True)
                 stores.enter_context(model.tierstore)
-                got, models[name] = _logits(model, len(want)), model
+                got, models[name] = _logits(model, len(want), graphs=True), model
                 result.contenders[name] = lambda model=model: count / timed(lambda: _generate(model, count))[0]
                 _check(result, name, got, want)
         result.measure(min(setup.rounds, 2))
@@ -160,7 +160,7 @@ def _decoding(mixture: Mixture, percent: int, plain: Any, want: torch.Tensor, li
             yield _prompt(models, plain, setup, link)
 
 
-def from_disk(mixture: Mixture) -> dict[str, Any]:
+def from_disk(mixture: Mixture, want: torch.Tensor) -> dict[str, Any]:
     title = "`generate()` from the page cache, with a quarter of the experts in VRAM and a quarter in RAM"
     result, count = Comparison("experts-disk", title, "tokens/s"), mixture.setup.tokens(48)
     model = mixture.load(25, ram=max(mixture.expert_bytes // 4, 4 << 20))
@@ -168,6 +168,7 @@ def from_disk(mixture: Mixture) -> dict[str, Any]:
         _generate(model, count)
         result.contenders[RAW] = lambda: count / timed(lambda: _generate(model, count))[0]
         result.measure(min(mixture.setup.rounds, 2))
+        _check(result, RAW, _logits(model, len(want)), want)
     return result.summary()
 
 
@@ -180,4 +181,4 @@ def compare(setup: Setup) -> Iterator[dict[str, Any]]:
         yield _table_alone(mixture, percent, routes, link)
         yield from _decoding(mixture, percent, plain, want, link)
         free_memory()
-    yield from_disk(mixture)
+    yield from_disk(mixture, want)

@@ -20,6 +20,7 @@ from typing import Any
 
 import pagecache
 from harness import SLOW_ROUNDS, Comparison, Setup, run_tierctl, timed
+from loading import checksum
 from models import write_fp8, write_mixture
 from tables import ASLEEP, PACKED, PREFETCH, RAW, RESIDENT, UVA, VLLM, WHOLE
 from worker import Started, give, run_apart, start_all
@@ -206,13 +207,14 @@ def _sleep(setup: Setup, started: dict[str, Started]) -> Iterator[dict[str, Any]
 
 
 def _load_time(engine: Engine) -> Iterator[Any]:
-    """Give a sign when the model is built, and then the milliseconds that its weights take."""
+    """Give a sign when the model is built, and then the milliseconds that its weights take, with their checksums."""
     from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
     def timed_load(loader: Any, *args: Any, **kwargs: Any) -> Any:
-        def load_weights(*args: Any) -> None:
+        def load_weights(model: Any, config: Any) -> None:
             give(None)
-            give(1e3 * timed(lambda: type(loader).load_weights(loader, *args))[0])
+            seconds, _ = timed(lambda: type(loader).load_weights(loader, model, config))
+            give((1e3 * seconds, {name: checksum(weight.data) for name, weight in model.named_parameters()}))
 
         loader.load_weights = load_weights
         return load_model(loader, *args, **kwargs)
@@ -231,13 +233,17 @@ def loading(setup: Setup) -> Iterator[dict[str, Any]]:
     os.environ.update(_BUFFERED.values())
     result.details = {name: {"setting": "=".join(setting)} for name, setting in _BUFFERED.items()}
     engines = {VLLM: engine, **others, RAW: engine.through(), PACKED: engine.through(pack=True)}
+    loaded = {}
     for _ in range(min(setup.rounds, SLOW_ROUNDS)):
         scripts = {name: partial(_load_time, each) for name, each in engines.items() if name not in result.failed}
         with ExitStack() as workers:
             for name, (worker, built) in start_all(workers, scripts, _TIMEOUT).items():
                 with result.attempt(name), closing(worker):
                     built.result()
-                    result.samples.setdefault(name, []).append(next(worker))
+                    milliseconds, loaded[name] = next(worker)
+                    if loaded[name] != loaded.get(VLLM):
+                        raise RuntimeError("its weights are not those that vLLM's default loader gave")
+                    result.samples.setdefault(name, []).append(milliseconds)
     yield result.summary()
 
 
