@@ -81,10 +81,17 @@ func goStep(h handle, stream C.uintptr_t, step C.int32_t) C.tierstore_status {
 
 //export goJoin
 func goJoin(h handle) C.tierstore_status {
-	if t, err := lookUp[*expertTable](h); err == nil {
-		return enter(t.Join)
-	}
-	return with(h, func(s *schedule) error { return s.Join() })
+	const kind = "schedule or table"
+	return enter(func() error {
+		o, err := handles.get(h, kind)
+		if err != nil {
+			return err
+		}
+		if pass, ok := o.(interface{ Join() error }); ok {
+			return pass.Join()
+		}
+		return badArgument("handle %d is a %s, not a %s", h, o.kind(), kind)
+	})
 }
 
 //export goScheduleClose

@@ -53,5 +53,7 @@ def test_misuse_is_refused(model):
         assert table.fetch(0, torch.tensor([16], device=device)).tolist() == [-1]
         with pytest.raises(tierstore.ArgumentError, match="name no expert"):
             table.fetch(0, torch.tensor([1], device=device))
+    with pytest.raises(tierstore.ClosedError, match="table is closed"):
+        table.join()
     with pytest.raises(tierstore.ArgumentError, match="one for each"):
         model.expert_table([["layers.0.experts.0"]], joined=[])
