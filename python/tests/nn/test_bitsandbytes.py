@@ -89,7 +89,7 @@ def test_merging_a_method_that_takes_codes_for_values_is_refused(tmp_path, cache
     folder = checkpoint(tmp_path, **settings)
     base = tierstore.from_pretrained(folder, device="cpu", cache_dir=cache)
     model = peft.get_peft_model(base, peft.HRAConfig(target_modules=["q_proj"], init_weights=False))
-    with pytest.raises(tierstore.UnsupportedError, match="cannot merge HRALinear"):
+    with pytest.raises(tierstore.UnsupportedError, match=r"cannot merge peft\.tuners\.hra"):
         model.merge_and_unload()
     assert torch.equal(logits(model.unload(), IDS), logits(plain(folder), IDS))
 

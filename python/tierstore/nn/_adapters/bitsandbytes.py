@@ -38,7 +38,7 @@ def refuse_merging_into_codes(layer: nn.Module, base: nn.Module) -> None:
     has_support = type(layer).__module__.endswith(".bnb") or getattr(layer, "quantization_backend", None)
     if _is_its_layer(base) and is_quantized(base) and not has_support:
         raise UnsupportedError(
-            f"peft cannot merge {type(layer).__name__} into bitsandbytes weights: "
+            f"peft cannot merge {type(layer).__module__}.{type(layer).__name__} into bitsandbytes weights: "
             "merge it into the unquantized model, and quantize the result"
         )
 
