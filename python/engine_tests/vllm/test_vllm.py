@@ -6,6 +6,7 @@ import torch
 from engines import run, sim
 
 MIB = 1 << 20
+COMPILED = {"compilation_config": {"mode": 3, "backend": "inductor", "custom_ops": ["none"]}}
 
 
 @pytest.mark.essential
@@ -51,13 +52,19 @@ def test_the_budgets_choose_the_placement(child, llama, share, ram, how):
 
 def test_compiled_graphs_take_their_steps_and_are_kept_apart_from_a_plain_runs(child, tmp_path):
     size = child(engines.write_model, tmp_path, num_hidden_layers=4)
-    compiled = {"compilation_config": {"mode": 3, "backend": "inductor", "custom_ops": ["none"]}}
-    want, _ = child(run, tmp_path, **compiled)
+    want, _ = child(run, tmp_path, **COMPILED)
     for share in (0.6, 0.85):
-        got, (figures,) = child(run, tmp_path, sim(size, share), **compiled)
+        got, (figures,) = child(run, tmp_path, sim(size, share), **COMPILED)
         # Around a step, the compiler may fuse and so round otherwise.
         assert got == [(token, pytest.approx(likeliest, abs=1e-5)) for token, likeliest in want]
         assert figures["schedule_passes"] >= 4
+
+
+def test_a_model_with_wide_norms_compiles_and_streams(child, tmp_path):
+    size = child(engines.write_model, tmp_path, "qwen3", hidden_size=4096, intermediate_size=256, num_hidden_layers=3)
+    got, (figures,) = child(run, tmp_path, sim(size, 0.8), **COMPILED)
+    assert got == [(token, pytest.approx(likeliest, abs=1e-4)) for token, likeliest in child(run, tmp_path)[0]]
+    assert figures["schedule_passes"] >= 4
 
 
 @pytest.mark.parametrize(

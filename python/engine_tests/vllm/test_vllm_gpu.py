@@ -8,6 +8,7 @@ from engines import answer, run
 pytestmark = pytest.mark.gpu
 
 DENSE = {"family": "llama", "hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+WIDE = DENSE | {"hidden_size": 8192, "intermediate_size": 512}
 MIXTURE = {"family": "qwen3_moe", "hidden_size": 1024, "num_attention_heads": 16, "moe_intermediate_size": 512}
 MIXTURE |= {"num_hidden_layers": 6, "num_experts": 16, "num_experts_per_tok": 2}
 OPTIONS = {"dtype": "bfloat16", "attention_backend": "FLASH_ATTN", "moe_backend": "triton"}
@@ -22,8 +23,11 @@ def close_to(want):
     return [(token, pytest.approx(likeliest, abs=0.04)) for token, likeliest in want]
 
 
-@pytest.mark.parametrize("model", [DENSE, MIXTURE], ids=["dense", "mixture"])
-@pytest.mark.parametrize("quantization", [None, "fp8"])
+@pytest.mark.parametrize(
+    ("model", "quantization"),
+    [(DENSE, None), (DENSE, "fp8"), (WIDE, None), (MIXTURE, None), (MIXTURE, "fp8")],
+    ids=["dense", "dense-fp8", "wide", "mixture", "mixture-fp8"],
+)
 def test_a_model_larger_than_vram_replays_in_graphs(begin, child, tmp_path, model, quantization):
     size = child(engines.write_model, tmp_path, dtype=torch.bfloat16, **model) // (2 if quantization else 1)
     settings = {"vram": size * 6 // 10, "pack": True}

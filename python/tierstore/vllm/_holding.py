@@ -15,7 +15,7 @@ from torch import nn
 from .. import Store, UnsupportedError
 from . import _compat
 from ._layers import Layers, size_of
-from ._memory import LARGE, Memory, memories
+from ._memory import Memory, memories
 from ._placement import Placement, Published, place, weights_of
 from ._publishing import Publisher, identity
 from ._settings import Settings, refuse_writers, room_for_weights
@@ -114,7 +114,7 @@ class Holding:
         fixed = {layer.path: weights_of(layer) for layer in self._layers.all if layer.weights and layer not in streamed}
         inside = {id(parameter) for layer in self._layers.all for parameter in layer.module.parameters()}
         outside = [(name, parameter) for name, parameter in model.named_parameters() if id(parameter) not in inside]
-        rest = [m for m in memories(model, outside) if m.nbytes >= LARGE and m.is_accounted_for()]
+        rest = [m for m in memories(model, outside) if m.is_large and m.is_accounted_for()]
         if rest:
             publisher.adopt("rest", model, rest)
         if not rest and not any(layer.weights for layer in self._layers.all):

@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 
 from .. import UnsupportedError
 from . import _compat
-from ._memory import LARGE, Memory, memories
+from ._memory import Memory, memories
 
 
 @dataclass(eq=False)
@@ -73,7 +73,7 @@ class Layers:
     def _take(self, layer: Layer) -> None:
         _load_as_usual(layer.module)
         large = memories(layer.module, layer.module.named_parameters())
-        layer.hollows = [self.empty(m, layer) for m in large if m.nbytes >= LARGE and m.is_accounted_for()]
+        layer.hollows = [self.empty(m, layer) for m in large if m.is_large and m.is_accounted_for()]
 
     def empty(self, memory: Memory, layer: Layer) -> Hollow:
         parameter = memory.parameter

@@ -13,7 +13,9 @@ from torch import nn
 from ..nn._compat import storage_id, storage_users
 
 # Less than this is not worth moving, and stays vLLM's.
-LARGE = 16 << 10
+_LARGE = 16 << 10
+# A wide model's norms must stay too: vLLM reads their `.data`, which cannot be traced once a step has written to them.
+_LARGE_VECTOR = 1 << 20
 
 _HOLDERS = ("vllm.model_executor.", "vllm.models.", "vllm.v1.attention.", "vllm.attention.")
 
@@ -53,6 +55,10 @@ class Memory:
     @property
     def id(self) -> int:
         return storage_id(self.parameter)
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes >= (_LARGE if self.parameter.ndim > 1 else _LARGE_VECTOR)
 
     def data(self) -> torch.Tensor:
         return bytes_of(self.parameter.untyped_storage())[: self.nbytes]

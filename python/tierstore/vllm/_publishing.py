@@ -23,10 +23,10 @@ from ..nn._writes import written_by
 from . import _compat
 from ._experts import stacks_of
 from ._layers import Layer, Layers
-from ._memory import LARGE, Memory, bytes_of, memories
+from ._memory import Memory, bytes_of, memories
 from ._writes import Recorder, is_ordinary, needs_no_values
 
-_FORMAT = 1
+_FORMAT = 2
 _BLANK_WILL_DO = "blank weights will do"
 
 
@@ -102,7 +102,7 @@ class Publisher:
 
         found = memories(layer.module, layer.module.named_parameters())
         stacked = {id(stack) for stacks in stacks_of(layer.module).values() for stack in stacks}
-        layer.weights = [m for m in found if m.nbytes >= LARGE or id(m.parameter) in stacked]
+        layer.weights = [m for m in found if m.is_large or id(m.parameter) in stacked]
         tensors = {f"{layer.path}.{m.name}": _typed(m, by_expert=id(m.parameter) in stacked) for m in layer.weights}
         others = [m.parameter.untyped_storage() for m in found] + [ref() for ref in watcher.made]
         held = {memory.id for memory in layer.weights}

@@ -94,9 +94,9 @@ def _hidden(values: Sequence[Any]) -> torch.Tensor:
 
 
 def _layer_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    weights, previous = self.tierstore_turn
-    # The first step follows nothing. A write there would keep the embedding from being fused, and change the rounding.
-    torch.ops.vllm.tierstore_step(_hidden([*args, *kwargs.values()]) if previous else None, weights, previous)
+    # A write to the first layer's input would keep the embedding from being fused, and change the rounding.
+    hidden = None if self.tierstore_is_first else _hidden([*args, *kwargs.values()])
+    torch.ops.vllm.tierstore_step(hidden, *self.tierstore_turn)
     output = type(self).forward(self, *args, **kwargs)
     if self.tierstore_last:
         torch.ops.vllm.tierstore_end(_hidden(output if isinstance(output, tuple) else [output]), self.tierstore_last)
@@ -111,14 +111,15 @@ def _part_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def install(model: nn.Module, turns: Sequence[Turn], stepper: Stepper) -> None:
     _register()
-    previous: list[torch.Tensor] = []
-    for step, turn in enumerate(turns):
-        weights = [memory.parameter for memory in turn.weights.values()]
+    parameters = [[memory.parameter for memory in turn.weights.values()] for turn in turns]
+    for step, (turn, weights) in enumerate(zip(turns, parameters, strict=True)):
+        # The first turn follows the last, since some models run their layers several times in a pass.
+        previous = parameters[step - 1] if len(turns) > 1 else []
         _steps[storage_id(weights[0])] = stepper, step, [storage_id(weight) for weight in weights]
         module, forward = (turn.layer, _layer_forward) if turn.after is None else (turn.after, _part_forward)
         vars(module).update(tierstore_turn=(weights, previous), forward=types.MethodType(forward, module))
+        vars(module)["tierstore_is_first"] = step == 0
         vars(turn.layer)["tierstore_last"] = weights if step == len(turns) - 1 else []
-        previous = weights
     if hasattr(model, "compute_logits"):
         _check_once(model, stepper)
 
