@@ -88,15 +88,6 @@ def test_a_client_streams(saved, device, serve, family, tolerance):
     assert store.stats()["vram_evictions" if device == "cuda" else "ram_evictions"] > 0
 
 
-@pytest.mark.parametrize(("share", "whole_layers"), [(0.75, False), (1.5, True)])
-def test_a_client_that_streams_leases_parts_of_large_layers(saved, device, serve, share, whole_layers):
-    plain = plain_model(saved("llama", device), device)
-    _, store = serve(int(nbytes(plain) * share))
-    model = tierstore.from_pretrained(saved("llama", device), store=store)
-    assert ("model.layers.0" in [group.name for group in model.tierstore.model.info.groups]) == whole_layers
-    assert_same(model, plain, tokens(device))
-
-
 def test_a_file_changes_under_a_client(change, layers_file, layers, serve, tmp_path):
     _, store = serve(4 << 20)
     model = store.load(change.prepare(layers_file, tmp_path / "m.safetensors"))

@@ -57,9 +57,7 @@ class Streamer:
         self._hooked: set[Node] = set()
         self._whole = Unit((), [])
         self.budget = self._planned_for = lender.budget()
-        # A connected store has no schedule, and the room that its leases fetch into grows with their size.
-        streams_by_leases = lender.store._connected and root.nbytes > self.budget
-        lender.open(make_plan(root, self.budget // 4 if streams_by_leases else self.budget), self._experts.groups())
+        lender.open(make_plan(root, self.budget), self._experts.groups())
         if lender.model.least_budget > self.budget:
             lender.open(make_plan(root, 0), self._experts.groups())
         if lender.model.least_budget > self.budget:
