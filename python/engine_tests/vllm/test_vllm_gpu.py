@@ -12,15 +12,13 @@ WIDE = DENSE | {"hidden_size": 8192, "intermediate_size": 512}
 MIXTURE = {"family": "qwen3_moe", "hidden_size": 1024, "num_attention_heads": 16, "moe_intermediate_size": 512}
 MIXTURE |= {"num_hidden_layers": 6, "num_experts": 16, "num_experts_per_tok": 2}
 OPTIONS = {"dtype": "bfloat16", "attention_backend": "FLASH_ATTN", "moe_backend": "triton"}
-COMPILED = OPTIONS | {"compilation_config": {"cudagraph_capture_sizes": [1, 2, 16]}}
+# Left alone, Inductor picks the blocks of its sums by timing them, so any two compilations may round otherwise.
+_INDUCTOR = {"deterministic": True, "combo_kernels": True, "benchmark_combo_kernel": False}
+_COMPILATION = {"cudagraph_capture_sizes": [1, 2, 16], "inductor_compile_config": _INDUCTOR}
+COMPILED = OPTIONS | {"compilation_config": _COMPILATION}
 # In the mode "FULL", vLLM 0.26 decodes mixtures wrongly whatever the loader.
 _GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [2, 16]}
 CAPTURED = OPTIONS | {"compilation_config": _GRAPHS}
-
-
-def close_to(want):
-    """Two compilations of one model may choose kernels that sum in another order."""
-    return [(token, pytest.approx(likeliest, abs=0.04)) for token, likeliest in want]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +35,7 @@ def test_a_model_larger_than_vram_replays_in_graphs(begin, child, tmp_path, mode
     starts = [child(run, tmp_path, settings, **captured) for _ in range(2)]  # the second finds its weights published
     (want, _), (want_compiled, _), (got_compiled, (figures,)) = (result() for result in results)
     assert [got for got, _ in starts] == [want, want]
-    assert got_compiled == close_to(want_compiled)
+    assert got_compiled == want_compiled
     assert figures["graphs_out_of_turn"] == 0
     for counter in ["expert_misses"] if model is MIXTURE else ["graph_launches", "schedule_bytes_uploaded"]:
         assert figures[counter] > 0
