@@ -25,6 +25,7 @@ from tables import (
 
 _PEER, _OFFLOADER, _IDEAL = "the fastest peer", "vLLM's better offloader", "the ideal for raw bytes"
 _SLOWER = "the slower of link and compute"
+_FRUGAL_PEER = "the fastest peer that uses no more VRAM"
 _PEAK = "peak_ram_beyond_resident_bytes"
 
 
@@ -52,6 +53,7 @@ def _loading_and_leases(r: Results) -> list[Bar]:
             0.75,
             limit("page cache to VRAM, first load"),
         ),
+        Bar("Passes that compute for as long as they upload", _SLOWER, 0.92, limit("compute 1 times the link's time")),
         Bar("Cold load", "the disk", 0.90, limit("cold file to VRAM")),
         Bar("The same, packed", "the disk", 1.25, limit("cold file to VRAM, packed")),
         Bar("Warm load from Python", _PEER, 1, times("warm", RAW)),
@@ -126,9 +128,9 @@ def _by_comparison(r: Results) -> dict[str, list[Bar]]:
 
     add("diffusion-50", "A denoising step, half in VRAM, packed", RESIDENT, 1 / 1.12, PACKED, RESIDENT)
     add("diffusion-25", "A denoising step, a quarter in VRAM, packed", RESIDENT, 1 / 1.5, PACKED, RESIDENT)
-    add("diffusion-25", "The same", _PEER, 1.4, PACKED)
-    add("diffusion-10", "A denoising step, a tenth in VRAM, packed", _PEER, 1.4, PACKED)
-    add("first-image-25", "A new process's first image, packed", _PEER, 1, PACKED)
+    add("diffusion-25", "The same", _FRUGAL_PEER, 1.4, PACKED)
+    add("diffusion-10", "A denoising step, a tenth in VRAM, packed", _FRUGAL_PEER, 1.4, PACKED)
+    add("first-image-25", "A new process's first image, packed", _FRUGAL_PEER, 1, PACKED)
     return bars
 
 

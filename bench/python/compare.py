@@ -84,7 +84,7 @@ PARTS: dict[str, Callable[[Setup], Iterator[dict[str, Any]]]] = {
 def _prepare(setup: Setup) -> Iterator[dict[str, Any]]:
     """Write the model if there is none, and describe the run."""
     if setup.on_gpu and not torch.cuda.is_available():
-        raise RuntimeError("PyTorch sees no GPU; `--device cpu --quick` is a dry run")
+        raise WorkerError("PyTorch sees no GPU; `--device cpu --quick` is a dry run")
     if not setup.folder.exists() and setup.quick:
         write_small(setup.folder, setup.device)
     elif not setup.folder.exists():

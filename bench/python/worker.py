@@ -59,7 +59,7 @@ class Worker:
                 give(value)
             pipe.send(("end", None))
         except Exception as error:
-            if not isinstance(error, ImportError):  # a peer that is not installed needs no more than its reason
+            if not isinstance(error, ImportError | WorkerError):  # these need no more than their reason
                 traceback.print_exc()
             pipe.send(("error", reason(error)))
 
