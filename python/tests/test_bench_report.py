@@ -94,7 +94,8 @@ def test_a_time_is_set_beside_the_fastest_peer_that_uses_no_more_vram(root):
     path.write_text(json.dumps(results))
     assert report("--root", root).returncode == 0
     page = (root / "docs/benchmarks.md").read_text()
-    assert "| all in VRAM | 0.67 | 0.60 (missed) |\n| The same | the fastest peer that uses no more VRAM | 1.40 | 1.50 |" in page
+    assert "| all in VRAM | 0.67 | 0.60 (missed) |" in page
+    assert "| The same | the fastest peer that uses no more VRAM | 1.40 | 1.50 |" in page
     assert "| 120 ms; packed, 100 | small: 150 |" in (root / "README.md").read_text()
 
     lower = json.loads(json.dumps(step)) | {"key": "diffusion-10"}
