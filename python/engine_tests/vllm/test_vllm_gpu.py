@@ -41,6 +41,25 @@ def test_a_model_larger_than_vram_replays_in_graphs(begin, child, tmp_path, mode
         assert figures[counter] > 0
 
 
+def run_in_a_share(folder, sleeps):
+    """Return the answer, the figures, and how much of its share the engine took. It leaves weights about 1 GiB."""
+    free, total = torch.cuda.mem_get_info()
+    share = total // 20 + (1 << 30)
+    memory = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": share / total, "enable_sleep_mode": sleeps}
+    engine = engines.start(folder, {}, **memory, **CAPTURED)
+    return answer(engine), engines.figures(engine)[0], (free - torch.cuda.mem_get_info()[0]) / share
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_by_default_weights_and_the_kv_cache_fill_vllms_share(child, tmp_path, sleeps):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    child(engines.write_model, tmp_path, dtype=torch.bfloat16, **DENSE | sizes)
+    got, figures, taken = child(run_in_a_share, tmp_path, sleeps)
+    assert got == child(run, tmp_path, **CAPTURED)[0]
+    assert "cross the link" in figures["summary"]
+    assert 0.92 < taken < 1.06  # weights that were counted twice, or not at all, would be an eighth or more
+
+
 def sleep_and_wake(folder, settings):
     engine = engines.start(folder, settings, enable_sleep_mode=True, **CAPTURED)
     answers, held = [answer(engine)], []

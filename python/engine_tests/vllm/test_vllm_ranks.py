@@ -1,4 +1,4 @@
-"""Two tensor-parallel ranks, each with a store of its own."""
+"""Two ranks, each with a store of its own."""
 
 import pytest
 from engines import run
@@ -23,6 +23,13 @@ def test_two_ranks_stream_their_shares_under_a_budget_each(child, llama, want, s
         assert "cross the link" in figures["summary"]
         assert figures["vram_peak_bytes"] <= figures["vram_budget_bytes"] <= size // 4
         assert figures["ram_budget_bytes"] < 0.6 * child(default_ram)
+
+
+def test_two_stages_of_a_pipeline_stream_their_layers(child, llama):
+    folder, size, _ = llama
+    got, stages = child(run, folder, {"device": "sim", "vram": size // 4}, pipeline_parallel_size=2)
+    assert got == child(run, folder, pipeline_parallel_size=2)[0]
+    assert ["cross the link" in figures["summary"] for figures in stages] == [True, True]
 
 
 def default_ram():
