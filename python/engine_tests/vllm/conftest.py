@@ -3,6 +3,7 @@
 import importlib.metadata
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -136,6 +137,25 @@ def program():
 def socket():
     with tempfile.TemporaryDirectory() as folder:  # tmp_path can be too long for a socket
         yield Path(folder, "s")
+
+
+@pytest.fixture
+def serve(program, socket):
+    """Starts `tierctl serve` with some budgets, and returns the settings that connect to it."""
+    from engines import wait_until
+
+    servers = []
+
+    def start(**budgets):
+        flags = {"socket": socket, "device": "cuda:0" if HAS_GPU else "none"} | budgets
+        servers.append(subprocess.Popen([program, "serve", *(f"--{name}={value}" for name, value in flags.items())]))
+        wait_until(socket.exists, lambda: servers[-1].poll() is None)
+        return {"connect": str(socket)}
+
+    yield start
+    for server in servers:
+        server.kill()
+        server.wait()
 
 
 @pytest.fixture(autouse=True)

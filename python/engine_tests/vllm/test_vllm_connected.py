@@ -1,32 +1,15 @@
 """Engines whose weights belong to one `tierctl serve`."""
 
 import multiprocessing
-import subprocess
 
 import engines
 import pytest
-from engines import answer, run, wait_until
-
-
-@pytest.fixture
-def serve(program, socket):
-    """Starts a server with a budget, and returns the settings that connect to it."""
-    servers = []
-
-    def start(budget):
-        servers.append(subprocess.Popen([program, "serve", f"--socket={socket}", "--device=none", f"--ram={budget}"]))
-        wait_until(socket.exists, lambda: servers[-1].poll() is None)
-        return {"connect": str(socket)}
-
-    yield start
-    for server in servers:
-        server.kill()
-        server.wait()
+from engines import answer, run
 
 
 def test_replicas_share_one_copy_and_a_restart_finds_it_in_place(begin, child, llama, serve):
     folder, size, want = llama
-    settings = serve(size * 3 // 2)  # too little for two
+    settings = serve(ram=size * 3 // 2)  # too little for two
     has_answered, may_go_on = (multiprocessing.get_context("fork").Event() for _ in range(2))
 
     def replica():
@@ -53,4 +36,4 @@ def test_replicas_share_one_copy_and_a_restart_finds_it_in_place(begin, child, l
 def test_a_model_that_does_not_fit_the_server_is_refused(child, llama, serve):
     folder, size, _ = llama
     with pytest.raises(RuntimeError, match=r"holds its whole model while it is awake.*leave 'connect' out"):
-        child(run, folder, serve(size // 2))
+        child(run, folder, serve(ram=size // 2))

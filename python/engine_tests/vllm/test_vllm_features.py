@@ -1,39 +1,14 @@
 """vLLM's other features give the default loader's answers over streamed weights, or are refused by name."""
 
 import importlib.metadata
-import json
 from contextlib import nullcontext
 
 import engines
 import pytest
-import torch
 from engines import answer, figures, run, sim
-from safetensors.torch import save_file
+from features import describe_images, speculate, with_adapter, write_adapter, write_vision_model
 
 IS_OLDEST = importlib.metadata.version("vllm").startswith("0.26.")
-
-
-def write_adapter(folder):
-    folder.mkdir()
-    shapes = {"self_attn.q_proj": (256, 256), "mlp.down_proj": (512, 256)}
-    targets = [name.partition(".")[2] for name in shapes]
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": targets}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    torch.manual_seed(0)
-    tensors = {
-        f"base_model.model.model.layers.{layer}.{name}.lora_{half}.weight": 0.1 * torch.randn(shape)
-        for layer in range(8)
-        for name, (inputs, outputs) in shapes.items()
-        for half, shape in (("A", (8, inputs)), ("B", (outputs, 8)))
-    }
-    save_file(tensors, folder / "adapter_model.safetensors")
-
-
-def with_adapter(folder, settings, adapter):
-    from vllm.lora.request import LoRARequest
-
-    engine = engines.start(folder, settings, enable_lora=True, max_lora_rank=8, dtype="bfloat16")
-    return [answer(engine), answer(engine, lora_request=LoRARequest("a", 1, str(adapter)))], figures(engine)
 
 
 def test_lora(child, llama, tmp_path):
@@ -44,13 +19,6 @@ def test_lora(child, llama, tmp_path):
     assert plain != adapted
     assert got == [plain, adapted]
     assert held["schedule_bytes_uploaded"] > 0
-
-
-def speculate(folder, settings, how):
-    engine = engines.start(folder, settings, speculative_config=how, disable_log_stats=False)
-    got = answer(engine, [{"prompt_token_ids": [*range(20), *range(12)]}], max_tokens=12)
-    (drafts,) = (metric.value for metric in engine.get_metrics() if metric.name == "vllm:spec_decode_num_drafts")
-    return got, drafts, figures(engine)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
@@ -69,37 +37,6 @@ def test_speculative_decoding(child, llama, tmp_path, method):
     assert (got, our_drafts) == (want, drafts)
     assert drafts > 0
     assert held["schedule_bytes_uploaded"] > 0
-
-
-MARKS = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
-MARKS |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
-
-
-def write_vision_model(folder):
-    import transformers
-
-    tokenizer = engines.tokenizer(extra_special_tokens=list(MARKS.values()))
-    rope = {"rope_type": "default", "mrope_section": [8, 12, 12], "rope_theta": 1e4}
-    config = transformers.Qwen2VLConfig(
-        text_config=engines.SIZES | {"rope_parameters": rope},
-        vision_config={"depth": 2, "embed_dim": 64, "hidden_size": 256, "num_heads": 2},
-        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(mark) for name, mark in MARKS.items()},
-    )
-    torch.manual_seed(0)
-    transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
-    images = transformers.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=56 * 56)
-    transformers.Qwen2VLProcessor(images, tokenizer, transformers.Qwen2VLVideoProcessor()).save_pretrained(folder)
-    return (folder / "model.safetensors").stat().st_size
-
-
-def describe_images(folder, settings):
-    from PIL import Image
-
-    engine = engines.start(folder, settings, skip_tokenizer_init=False, limit_mm_per_prompt={"image": 1, "video": 0})
-    images = [Image.new("RGB", (56, 56), colour) for colour in ("red", "blue")]
-    text = "w5 {vision_start}{image}{vision_end} w9".format(**MARKS)
-    prompts = [{"prompt": text, "multi_modal_data": {"image": image}} for image in images]
-    return [answer(engine, [prompt]) for prompt in prompts], figures(engine)
 
 
 def test_a_vision_model(child, tmp_path):

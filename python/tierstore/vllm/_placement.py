@@ -100,6 +100,20 @@ class Whole(Placement):
             self._hold()
 
 
+class Connected(Whole):
+    """The budget is a server's, so the room that a start or a wake lacks may be another engine's."""
+
+    def _hold(self) -> Lease:
+        try:
+            return super()._hold()
+        except TooLargeError as error:
+            raise TooLargeError(
+                f"an engine that is connected holds its whole model while it is awake, and {error}. "
+                "Put another engine to sleep first, or leave 'connect' out to stream",
+                error.needed,
+            ) from None
+
+
 class Scheduled(Placement):
     """A schedule, with a table for the experts unless everything fits."""
 
@@ -259,14 +273,7 @@ def place(published: Published, name: str, config: Any, packs: bool) -> Placemen
     """Choose the fastest placement that the budgets allow."""
     store, model = published.store, published.open(name)
     if store._connected:
-        try:
-            return Whole(published, model)
-        except TooLargeError as error:
-            raise TooLargeError(
-                f"an engine that is connected holds its whole model while it is awake, and {error}. "
-                "Put another engine to sleep first, or leave 'connect' out to stream",
-                error.needed,
-            ) from None
+        return Connected(published, model)
     if packs:
         model.pack()
     with contextlib.suppress(TooLargeError):
