@@ -17,7 +17,15 @@ type Step struct {
 	Fixed bool
 	// Sparse lets it stay in RAM and be read there, since a pass reads only a few of its rows.
 	Sparse bool
+	// Rows is how many rows its kernels multiply with it, such as the tokens of a batch. Zero stands for few.
+	Rows int
 }
+
+// ridge is about how many rows an H100 multiplies with a matrix in the time that it takes to read it.
+const ridge = 256
+
+// effort returns how long the step's kernels take, as a multiple of reading it once.
+func (s Step) effort() float64 { return max(float64(s.Rows)/ridge, 1) }
 
 // Speeds are in bytes a second: of the link, and of the decoder's output. Zero stands for PCIe 5 and an H100.
 type Speeds struct{ Link, Decode float64 }
@@ -65,13 +73,14 @@ type Move struct {
 // is none it reports false, and returns the one that comes nearest.
 //
 // How long the caller computes is unknown. So it minimises the sum of two passes: one whose
-// kernels only read the weights, and one whose kernels take as long as the link. What fits without the link never uses it.
+// kernels only read the weights, and one whose kernels take as long as the link, each by its rows.
+// What fits without the link never uses it.
 func PlanSchedule(steps []Step, budget Budget, speeds Speeds) (best Schedule, fits bool) {
 	p := newPlanner(steps, budget, speeds)
 	var least [4]float64
 	for i, shape := range p.shapes() {
 		s := p.lay(p.choose(shape))
-		s.Pass = p.time(&s, p.light)
+		s.Pass = p.time(&s, 0)
 		score := [4]float64{float64(max(s.Top-budget.Top, 0)), float64(max(s.RAM-budget.RAM, 0)), float64(min(s.Link, 1)), float64(s.Pass + p.time(&s, p.heavy))}
 		if i == 0 || slices.Compare(score[:], least[:]) < 0 {
 			best, least = s, score
@@ -85,19 +94,20 @@ type planner struct {
 	budget       Budget
 	speeds       Speeds
 	tiny         int64   // a step up to this size is not worth a copy or a launch
-	light, heavy float64 // the caller's seconds for each byte
+	light, heavy float64 // the caller's seconds for each byte: at least, and for each unit of effort
 }
 
 func newPlanner(steps []Step, budget Budget, speeds Speeds) *planner {
 	p := &planner{steps: steps, budget: budget, speeds: Speeds{cmp.Or(speeds.Link, 50e9), cmp.Or(speeds.Decode, 1500e9)}}
 	var sizes []int64
-	var all, least int64
+	var least int64
+	var work float64
 	for _, s := range steps {
-		sizes, all, least = append(sizes, s.Bytes), all+s.Bytes, least+s.stored(len(s.Parcels) > 0)
+		sizes, work, least = append(sizes, s.Bytes), work+float64(s.Bytes)*s.effort(), least+s.stored(len(s.Parcels) > 0)
 	}
 	p.tiny = size.Typical(sizes) / 1024
 	p.light = 1 / (2 * p.speeds.Decode) // the decoder also writes what it reads
-	p.heavy = max(float64(least-budget.Top)/p.speeds.Link/float64(max(all, 1)), p.light)
+	p.heavy = float64(least-budget.Top) / p.speeds.Link / max(work, 1)
 	return p
 }
 
@@ -107,6 +117,7 @@ type shape struct {
 	move  int64   // no step with a larger move is streamed
 	depth float64 // of the ring, in such moves
 	inRAM bool    // the sparse steps stay there
+	paced bool    // more streams where the effort is greater
 }
 
 func (p *planner) shapes() (shapes []shape) {
@@ -128,9 +139,15 @@ func (p *planner) shapes() (shapes []shape) {
 			}
 			for _, move := range fewOf(append(moves, 0)) {
 				for _, depth := range []float64{1, 1.5, 2, 2.5, 3, 4, 6} {
-					shapes = append(shapes, shape{slot, move, depth, inRAM})
+					shapes = append(shapes, shape{slot: slot, move: move, depth: depth, inRAM: inRAM})
 				}
 			}
+		}
+	}
+	if slices.ContainsFunc(p.steps, func(s Step) bool { return s.effort() > 1 }) {
+		for _, sh := range shapes {
+			sh.paced = true
+			shapes = append(shapes, sh)
 		}
 	}
 	return shapes

@@ -40,7 +40,7 @@ func (p *planner) choose(sh shape) choice {
 	if c.spare < 0 {
 		c.ring = aligned(int64(sh.depth * float64(sh.move)))
 		c.spare -= c.ring
-		c.spread()
+		c.spread(sh.paced)
 		c.square()
 	}
 	c.unpack()
@@ -59,16 +59,23 @@ func (c *chooser) keep(i int) {
 	c.spare -= c.stored(i)
 }
 
-// spread streams about the same share of every stretch of the pass, so that the link and the caller stay busy together.
-func (c *chooser) spread() {
-	var all int64
-	for _, i := range c.movable {
-		all += c.stored(i)
+// spread streams about as much in every stretch of the pass, so that the link and the caller stay busy together.
+// Stretches are measured in bytes or, if paced, in the caller's time.
+func (c *chooser) spread(paced bool) {
+	length := func(i int) float64 {
+		if paced {
+			return float64(c.stored(i)) * c.steps[i].effort()
+		}
+		return float64(c.stored(i))
 	}
-	share, owed := float64(-c.spare)/float64(max(all, 1)), 0.0
+	var all float64
+	for _, i := range c.movable {
+		all += length(i)
+	}
+	share, owed := float64(-c.spare)/max(all, 1), 0.0
 	for _, i := range c.movable {
 		bytes := float64(c.stored(i))
-		if owed += share * bytes; owed >= bytes/2 {
+		if owed += share * length(i); owed >= bytes/2 {
 			owed -= bytes
 			c.stream(i)
 		}

@@ -67,7 +67,7 @@ const (
 	rowsTime   = 1e-5 // for a kernel that reads RAM
 )
 
-// time plays a pass whose caller takes so long for each byte of a step.
+// time plays a pass whose caller takes so long for each byte of a step and unit of its effort, and at least reads it.
 func (p *planner) time(s *Schedule, perByte float64) time.Duration {
 	var now, link float64
 	arrivals, taken := make([]float64, 0, len(s.Moves)), 0
@@ -93,7 +93,7 @@ func (p *planner) time(s *Schedule, perByte float64) time.Duration {
 			now += rowsTime
 		}
 		if !p.steps[i].Sparse {
-			now += bytes * perByte
+			now += bytes * max(p.light, p.steps[i].effort()*perByte)
 		}
 	}
 	return time.Duration(now * float64(time.Second))

@@ -38,6 +38,27 @@ func TestSchedulesUseTheLinkLittle(t *testing.T) {
 	}
 }
 
+func TestCopiesRunBesideTheStepsThatCompute(t *testing.T) {
+	steps, bytes := matrices(true)
+	budget, half := prefetch.Budget{Top: bytes / 2, RAM: bytes}, len(steps)/2
+	lateShare := func() (share float64, link int64) {
+		s, _ := prefetch.PlanSchedule(steps, budget, prefetch.Speeds{})
+		for _, m := range s.Moves {
+			if m.Step >= half {
+				share += float64(m.Bytes) / float64(s.Link)
+			}
+		}
+		return share, s.Link
+	}
+	even, least := lateShare()
+	for i := range steps[half:] {
+		steps[half+i].Rows = 4096
+	}
+	if late, link := lateShare(); even > 0.6 || late < 0.8 || link > least*11/10 {
+		t.Errorf("the second half streams %.2f of %d bytes, and with rows %.2f of %d", even, least, late, link)
+	}
+}
+
 func TestWhatFitsRawStaysRaw(t *testing.T) {
 	steps, bytes := matrices(true)
 	s, fits := prefetch.PlanSchedule(steps, prefetch.Budget{Top: bytes, RAM: bytes}, prefetch.Speeds{})
@@ -71,6 +92,7 @@ func TestNoBytesAreOverwrittenInTheirTurn(t *testing.T) {
 		steps, all := make([]prefetch.Step, 1+random.IntN(24)), int64(0)
 		for i := range steps {
 			s := prefetch.Step{Bytes: random.Int64N(256 << random.IntN(8)), Fixed: random.IntN(20) == 0, Sparse: random.IntN(20) == 0}
+			s.Rows = random.IntN(1 << (seed % 16))
 			for n := random.IntN(4); len(s.Parcels) < n && s.Bytes > 0; {
 				s.Parcels = append(s.Parcels, s.Bytes*2/3/int64(n)+1)
 			}

@@ -29,6 +29,9 @@ type ScheduleOptions struct {
 	// Sparse groups are read a few rows at a time, as an embedding table is. They may stay in pinned RAM, where kernels
 	// then read them; one that is also Resident is valid at any time there too.
 	Sparse []string
+	// Rows says, of any group, how many rows its kernels multiply with it, such as the tokens of a batch. Where
+	// steps differ in that, the copies are put beside those that compute for long. It affects only speed.
+	Rows map[string]int
 	// VRAM is the most that it may take. The default is all of the budget that pins and other schedules leave.
 	VRAM int64
 	// Yield makes a schedule that takes no other model's memory, and that closes itself between
@@ -130,10 +133,17 @@ func (c *Consumer) specify(p *engine.Placement, opts ScheduleOptions) (spec sche
 		if _, seen := chosen[i]; !seen && n < len(order)+len(opts.Resident) {
 			chosen[i] = len(spec.Groups)
 			own := layout.Group{Name: name, Items: slices.Clone(groups[i].Items)}
-			spec.Groups = append(spec.Groups, schedule.Group{Group: own, Fixed: resident[name], Sparse: sparse[name]})
+			spec.Groups = append(spec.Groups, schedule.Group{Group: own, Fixed: resident[name], Sparse: sparse[name], Rows: opts.Rows[name]})
 		}
 		if n < len(order) {
 			spec.Order = append(spec.Order, chosen[i])
+		}
+	}
+	for name, rows := range opts.Rows {
+		if _, err := find(name); err != nil {
+			return spec, err
+		} else if rows < 0 {
+			return spec, fmt.Errorf("%w: group %s has a negative number of rows", ErrArgument, errs.Quote(name))
 		}
 	}
 	switch {

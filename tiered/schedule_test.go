@@ -288,6 +288,38 @@ func TestAScheduleTakesTheOrderThatWasLearnedOrStated(t *testing.T) {
 	wantError(t, err, tiered.ErrNotFound, "other")
 }
 
+func TestRowsDecideWhichStepsStream(t *testing.T) {
+	f := evenLayers(t, 32, unit)
+	r := newRig(t, f, tiered.Options{Backend: newSim(t, vram.SimOptions{}), VRAM: 24 * unit, RAM: ampleRAM})
+	rows := map[string]int{}
+	for i := 16; i < 32; i++ {
+		rows[layer(i)] = 4096
+	}
+	// The steps that stream share a few addresses.
+	earlyKept := func(opts tiered.ScheduleOptions) (own int) {
+		p := r.schedule(opts)
+		p.pass()
+		users := map[vram.Ptr]int{}
+		for i := range 32 {
+			users[p.tensor(layer(i)).Ptr]++
+		}
+		for i := range 16 {
+			if users[p.tensor(layer(i)).Ptr] == 1 {
+				own++
+			}
+		}
+		noError(t, p.Close())
+		return own
+	}
+	if even, paced := earlyKept(tiered.ScheduleOptions{}), earlyKept(tiered.ScheduleOptions{Rows: rows}); paced < even+3 {
+		t.Errorf("%d of the short steps stay in VRAM, and %d without rows", paced, even)
+	}
+	_, err := r.consumer.Schedule(t.Context(), r.model, tiered.ScheduleOptions{Rows: map[string]int{"other": 1}})
+	wantError(t, err, tiered.ErrNotFound, "other")
+	_, err = r.consumer.Schedule(t.Context(), r.model, tiered.ScheduleOptions{Rows: map[string]int{layer(0): -1}})
+	wantError(t, err, tiered.ErrArgument, "negative")
+}
+
 func TestAPackedModelOfMoreThanTheBudgetCrossesTheLinkOnce(t *testing.T) {
 	f := gaussian(t, 96, 4*unit)
 	r := newRig(t, f, tiered.Options{Device: "sim", VRAM: f.bytes * 10 / 14, RAM: f.bytes, Pack: true, CacheDir: t.TempDir()})

@@ -22,12 +22,13 @@ func (*schedule) kind() string  { return "schedule" }
 func (s *schedule) free() error { return s.Close() }
 
 type scheduleOptions struct {
-	Order    []string    `json:"order"`
-	Groups   definitions `json:"groups"`
-	Resident []string    `json:"resident"`
-	Sparse   []string    `json:"sparse"`
-	VRAM     amount      `json:"vram"`
-	Yield    bool        `json:"yield"`
+	Order    []string       `json:"order"`
+	Groups   definitions    `json:"groups"`
+	Resident []string       `json:"resident"`
+	Sparse   []string       `json:"sparse"`
+	Rows     map[string]int `json:"rows"`
+	VRAM     amount         `json:"vram"`
+	Yield    bool           `json:"yield"`
 }
 
 //export goScheduleOpen
@@ -42,7 +43,7 @@ func goScheduleOpen(h, modelHandle handle, options *C.const_char, wait *C.tierst
 		if err != nil {
 			return err
 		}
-		opts := tiered.ScheduleOptions{Order: o.Order, Groups: o.Groups.tiered(), Resident: o.Resident, Sparse: o.Sparse, VRAM: limit, Yield: o.Yield}
+		opts := tiered.ScheduleOptions{Order: o.Order, Groups: o.Groups.tiered(), Resident: o.Resident, Sparse: o.Sparse, Rows: o.Rows, VRAM: limit, Yield: o.Yield}
 		c.store.dropped.retry()
 		return run(wait, func(ctx context.Context) error {
 			s, err := c.Schedule(ctx, m.Model, opts)

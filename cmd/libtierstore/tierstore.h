@@ -198,7 +198,8 @@ tierstore_status tierstore_share(tierstore_lease lease, uintptr_t stream, tierst
 // ---- Schedules
 
 // Decides what stays in VRAM and what streams from pinned RAM, and reads it all. Options: "order", "groups", "resident",
-// "sparse", "vram", "yield". It holds its memory as a lease does, until it sleeps or is closed. A connected store has none.
+// "sparse", "rows": {group: count}, "vram", "yield". It holds its memory as a lease does, until it sleeps or is closed.
+// A connected store has none.
 tierstore_status tierstore_schedule_open(tierstore_consumer consumer, tierstore_model model, const char *options,
 	tierstore_wait *wait, tierstore_schedule *schedule);
 // {"order": [group], "tensors": [{"name", "group", "dtype", "shape", "bytes", "address"}], "status"}.

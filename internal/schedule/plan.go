@@ -124,7 +124,8 @@ func (s *Schedule) stepsOf(raw, packed []*host.Piece) (steps []prefetch.Step, st
 		if stepOf[g] >= 0 {
 			continue
 		}
-		stepOf[g], steps[i] = i, prefetch.Step{Bytes: raw[g].Len(), Fixed: s.Groups[g].Fixed || uses[g] != 1, Sparse: s.Groups[g].Sparse}
+		group := &s.Groups[g]
+		stepOf[g], steps[i] = i, prefetch.Step{Bytes: raw[g].Len(), Fixed: group.Fixed || uses[g] != 1, Sparse: group.Sparse, Rows: group.Rows}
 		if packed[g] != nil {
 			for _, parcel := range packed[g].Parcels {
 				steps[i].Parcels = append(steps[i].Parcels, parcel.Len)

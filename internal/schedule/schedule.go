@@ -25,6 +25,7 @@ type Group struct {
 	layout.Group
 	Fixed  bool // it stays raw in the top tier
 	Sparse bool // it may be read in RAM
+	Rows   int  // as [prefetch.Step.Rows]
 
 	// Set by New.
 	Base      vram.Ptr

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
@@ -64,6 +64,7 @@ class Model:
         groups: Iterable[Group] = (),
         resident: Iterable[str] = (),
         sparse: Iterable[str] = (),
+        rows: Mapping[str, int] | None = None,
         vram: int | str | None = None,
         yields: bool = False,
     ) -> Schedule:
@@ -71,14 +72,16 @@ class Model:
 
         The default order is the one that this thread has been seen to repeat, and else the dense groups' own.
         `groups` replace the model's. `resident` groups stay raw in VRAM, and `sparse` ones may be read in RAM.
-        `vram` is the most that it may take. One that `yields` closes itself as soon as anything else needs room,
-        and cannot be captured.
+        `rows` says how many rows are multiplied with a group, so that copies run beside the steps that compute
+        for long. `vram` is the most that it may take. One that `yields` closes itself as soon as anything else
+        needs room, and cannot be captured.
         """
         options = {
             "order": listed("order", order),
             "groups": [define(group, lambda: self.info) for group in groups],
             "resident": listed("resident", resident),
             "sparse": listed("sparse", sparse),
+            "rows": dict(rows or {}),
             "vram": vram,
             "yield": bool(yields),
         }

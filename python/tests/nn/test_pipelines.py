@@ -117,6 +117,22 @@ def test_the_denoiser_keeps_its_schedule_from_image_to_image(flux, stream, pack)
 
 
 @needs_schedules
+def test_the_schedule_hears_how_many_rows_each_step_multiplies(flux, stream, monkeypatch):
+    heard, schedule = {}, tierstore.Model.schedule
+
+    def listen(*args, rows, **options):
+        heard.update(rows)
+        return schedule(*args, rows=rows, **options)
+
+    monkeypatch.setattr(tierstore.Model, "schedule", listen)
+    size = {"height": 96, "width": 96, "output_type": "latent"}  # 576 patches, beside 8 words
+    want = painted(reference := plain(flux), **size)
+    assert torch.equal(painted(stream(flux, device="sim", vram=size_of(reference) // 2), **size), want)
+    layers = ["norm1.linear", "ff_context.net.2", "ff.net.2"]
+    assert [heard[f"step transformer_blocks.1.{layer}"] for layer in layers] == [1, 8, 576]
+
+
+@needs_schedules
 def test_the_schedule_makes_way_for_others(flux, stream):
     want = painted(reference := plain(flux), output_type="latent")
     pipe = stream(flux, device="sim", vram=size_of(reference) // 2)

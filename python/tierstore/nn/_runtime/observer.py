@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
+
+import torch
+from torch import nn
 
 from .cleanup import ensure
 from .plan import Node
@@ -24,6 +27,7 @@ class Pattern:
     steps: tuple[tuple[Node, tuple[Weight, ...]], ...]
     resident: tuple[Weight, ...]
     called: frozenset[Node]
+    rows: Mapping[Node, int] = field(compare=False)  # that each step multiplied with its weights
 
 
 @dataclass(eq=False)
@@ -48,6 +52,7 @@ class Observer:
         self._frames: list[_Frame] = []
         self._stack: list[_Frame] = []
         self._scopes: dict[Weight, _Frame] = {}  # the innermost call around all the uses of each
+        self._rows: Counter[Node] = Counter()
 
     def watch(self, work: Callable[[], Any]) -> Any:
         """Do some work, and see every parameter that it takes from a module."""
@@ -83,6 +88,11 @@ class Observer:
                 self.note(weight)
         return output
 
+    def count_rows(self, module: nn.Module, node: Node, args: Sequence[object]) -> None:
+        """Hear of a call's arguments, which tell how long it computes."""
+        if args and isinstance(args[0], torch.Tensor) and (width := _input_width(module)):
+            self._rows[node] += args[0].numel() // width
+
     def note(self, weight: Weight) -> None:
         """Hear that the present call needs a weight's values."""
         if not self._stack or weight.group is None:
@@ -104,7 +114,14 @@ class Observer:
             step = next((frame for frame in scope.path if frame in steps), None)
             (steps[step] if step and calls[step.node] == 1 else resident).append(weight)
         taken = tuple((frame.node, tuple(weights)) for frame, weights in steps.items() if weights)
-        return Pattern(self._frames[0].node, taken, tuple(resident), frozenset(calls))
+        rows = {node: max(self._rows[each] for each in node.walk()) for node, _ in taken}
+        return Pattern(self._frames[0].node, taken, tuple(resident), frozenset(calls), rows)
+
+
+def _input_width(module: nn.Module) -> int:
+    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        return module.in_channels
+    return module.in_features if isinstance(module, nn.Linear) else 0
 
 
 def _smallest(weights: list[Weight], room: int) -> set[Weight]:

@@ -22,10 +22,11 @@ Steps = Sequence[tuple[Node, Sequence[Weight]]]
 
 
 def make_schedule(
-    model: Model, steps: Steps, resident: Iterable[Weight], **options: Any
+    model: Model, steps: Steps, resident: Iterable[Weight], rows: Mapping[Node, int] | None = None, **options: Any
 ) -> tuple[Schedule, dict[Weight, int]]:
     """Return a schedule, and each weight's address in it."""
-    order = {f"step {node.path}": weights for node, weights in steps}
+    names = {node: f"step {node.path}" for node, _ in steps}
+    order = {names[node]: weights for node, weights in steps}
     fixed: dict[str, list[Weight]] = {}
     for weight in resident:
         fixed.setdefault(f"resident {weight.group or weight.name}", []).append(weight)
@@ -34,7 +35,8 @@ def make_schedule(
         order or list(fixed)[: 1 if options.get("yields") else 0],  # one that yields is held by a step
         groups=[Group(name, [part for w in weights for part in w.parts()]) for name, weights in members.items()],
         resident=fixed,
-        sparse=[name for name, (node, _) in zip(order, steps, strict=True) if _is_table(node)],
+        sparse=[name for node, name in names.items() if _is_table(node)],
+        rows={names[node]: count for node, count in (rows or {}).items() if count},
         **options,
     )
     addresses: dict[Weight, int] = {}
@@ -78,7 +80,7 @@ class Turns:
                 return whole
         limit = budget - experts.room_to_leave(budget) if experts else budget if lender.share else None
         self._schedule, self._addresses = make_schedule(
-            lender.model, pattern.steps, resident, yields=yields, vram=limit
+            lender.model, pattern.steps, resident, pattern.rows, yields=yields, vram=limit
         )
         if experts:
             with contextlib.ExitStack() as on_failure:
