@@ -73,8 +73,8 @@ type Move struct {
 // is none it reports false, and returns the one that comes nearest.
 //
 // How long the caller computes is unknown. So it minimises the sum of two passes: one whose
-// kernels only read the weights, and one whose kernels take as long as the link, each by its rows.
-// What fits without the link never uses it.
+// kernels only read the weights, and one whose kernels together take as long as the link, shared
+// among the steps by their rows. What fits without the link never uses it.
 func PlanSchedule(steps []Step, budget Budget, speeds Speeds) (best Schedule, fits bool) {
 	p := newPlanner(steps, budget, speeds)
 	var least [4]float64

@@ -42,6 +42,8 @@ def test_groups_of_ones_own_in_an_order_of_ones_own(model, layers):
 def test_misuse_is_refused(model):
     with pytest.raises(tierstore.ArgumentError, match="sequence"):
         model.schedule("layers.0")
+    with pytest.raises(tierstore.ArgumentError, match="rows must map"):
+        model.schedule(rows=[512])
     with pytest.raises(tierstore.TooLargeError):
         model.schedule(vram=2 * MIB)
     schedule = model.schedule()

@@ -76,6 +76,8 @@ class Model:
         for long. `vram` is the most that it may take. One that `yields` closes itself as soon as anything else
         needs room, and cannot be captured.
         """
+        if not isinstance(rows, Mapping | None):
+            raise ArgumentError("rows must map the names of groups to counts, such as {'layers.0': 4096}")
         options = {
             "order": listed("order", order),
             "groups": [define(group, lambda: self.info) for group in groups],

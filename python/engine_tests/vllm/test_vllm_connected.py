@@ -4,7 +4,11 @@ import multiprocessing
 
 import engines
 import pytest
+import torch
 from engines import answer, run
+from safetensors.torch import save_file
+
+import tierstore
 
 
 def test_replicas_share_one_copy_and_a_restart_finds_it_in_place(begin, child, llama, serve):
@@ -31,6 +35,25 @@ def test_replicas_share_one_copy_and_a_restart_finds_it_in_place(begin, child, l
     got, (restarted,) = child(run, folder, settings)
     assert got == want
     assert restarted["nvme_bytes"] == beside["nvme_bytes"]
+
+
+def test_a_wake_with_no_room_is_refused_until_there_is(child, llama, serve, tmp_path):
+    folder, size, want = llama
+    settings = serve(ram=size * 3 // 2)
+    save_file({"other": torch.zeros(size, dtype=torch.uint8)}, path := tmp_path / "other.safetensors")
+
+    def wake_beside_another():
+        engine = engines.start(folder, settings, enable_sleep_mode=True)
+        engine.sleep(1)
+        with tierstore.connect(settings["connect"]) as store:
+            (other := store.load(path)).pin()
+            with pytest.raises(Exception, match="Put another engine to sleep first"):
+                engine.wake_up()
+            other.unpin()
+        engine.wake_up()
+        return answer(engine)
+
+    assert child(wake_beside_another) == want
 
 
 def test_a_model_that_does_not_fit_the_server_is_refused(child, llama, serve):

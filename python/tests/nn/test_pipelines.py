@@ -117,7 +117,8 @@ def test_the_denoiser_keeps_its_schedule_from_image_to_image(flux, stream, pack)
 
 
 @needs_schedules
-def test_the_schedule_hears_how_many_rows_each_step_multiplies(flux, stream, monkeypatch):
+@pytest.mark.parametrize("alone", [False, True])
+def test_the_schedule_hears_how_many_rows_each_step_multiplies(flux, stream, monkeypatch, alone):
     heard, schedule = {}, tierstore.Model.schedule
 
     def listen(*args, rows, **options):
@@ -126,8 +127,10 @@ def test_the_schedule_hears_how_many_rows_each_step_multiplies(flux, stream, mon
 
     monkeypatch.setattr(tierstore.Model, "schedule", listen)
     size = {"height": 96, "width": 96, "output_type": "latent"}  # 576 patches, beside 8 words
-    want = painted(reference := plain(flux), **size)
-    assert torch.equal(painted(stream(flux, device="sim", vram=size_of(reference) // 2), **size), want)
+    want, options = painted(pipe := plain(flux), **size), {"device": "sim", "vram": size_of(pipe) // 2}
+    if alone:
+        pipe.transformer = stream(flux / "transformer", **options)
+    assert torch.equal(painted(pipe if alone else stream(flux, **options), **size), want)
     layers = ["norm1.linear", "ff_context.net.2", "ff.net.2"]
     assert [heard[f"step transformer_blocks.1.{layer}"] for layer in layers] == [1, 8, 576]
 

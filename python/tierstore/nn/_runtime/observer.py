@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
@@ -53,6 +54,7 @@ class Observer:
         self._stack: list[_Frame] = []
         self._scopes: dict[Weight, _Frame] = {}  # the innermost call around all the uses of each
         self._rows: Counter[Node] = Counter()
+        self._generates = hasattr(root.module(), "generate")  # a prompt says nothing of the passes that follow it
 
     def watch(self, work: Callable[[], Any]) -> Any:
         """Do some work, and see every parameter that it takes from a module."""
@@ -90,7 +92,7 @@ class Observer:
 
     def count_rows(self, module: nn.Module, node: Node, args: Sequence[object]) -> None:
         """Hear of a call's arguments, which tell how long it computes."""
-        if args and isinstance(args[0], torch.Tensor) and (width := _input_width(module)):
+        if not self._generates and args and isinstance(args[0], torch.Tensor) and (width := _inputs_per_row(module)):
             self._rows[node] += args[0].numel() // width
 
     def note(self, weight: Weight) -> None:
@@ -118,9 +120,9 @@ class Observer:
         return Pattern(self._frames[0].node, taken, tuple(resident), frozenset(calls), rows)
 
 
-def _input_width(module: nn.Module) -> int:
+def _inputs_per_row(module: nn.Module) -> int:
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return module.in_channels
+        return module.in_channels * math.prod(module.stride)
     return module.in_features if isinstance(module, nn.Linear) else 0
 
 

@@ -157,8 +157,7 @@ class Streamer:
     def call(self, module: nn.Module, node: Node, args: Any, kwargs: Any) -> Any:
         work = partial(type(module)._call_impl, module, *args, **kwargs)
         if self._running and self.lender.is_entered():
-            # A pipeline's passes are alike. A language model's prompt says nothing of its other passes.
-            if self.seat and self.scheduler and self.scheduler.observer:
+            if self.scheduler and self.scheduler.observer:
                 self.scheduler.observer.count_rows(module, node, args)
             return self._run(node, work)
         if self.chores:
